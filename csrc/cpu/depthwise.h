@@ -1,0 +1,285 @@
+// Depthwise convolutions of any odd size. Rows are staged as strips: one vector of channels
+// for each pixel, contiguous along x, so that a window slides through registers. Several
+// kernels share one read of the input.
+#pragma once
+
+#include "norm.h"
+
+namespace unitfast {
+
+constexpr int kWindowOutputs = 10;
+
+template <int N, int Taps, class V>
+inline __attribute__((always_inline)) void slide(V (&sums)[N], const V* input, const V* taps) {
+  V tap[Taps];
+  unroll<Taps>([&](auto t) { tap[t] = taps[t], pin(tap[t]); });
+  unroll<N + Taps - 1>([&](auto i) {
+    V value = input[i];
+    if constexpr (Taps > 1) pin(value);
+    unroll<Taps>([&](auto t) {
+      constexpr int j = decltype(i)::value - decltype(t)::value;
+      if constexpr (j >= 0 && j < N) sums[j] += tap[t] * value;
+    });
+  });
+}
+
+// sums[j] += sum over t of taps[t] * input[j + t]. Three taps at a time halve the loads.
+template <int N, class V>
+inline __attribute__((always_inline)) void correlate(V (&sums)[N], const V* input, const V* taps,
+                                                     Index count) {
+  for (; count >= 3; count -= 3, input += 3, taps += 3) slide<N, 3>(sums, input, taps);
+  for (; count > 0; --count, ++input, ++taps) slide<N, 1>(sums, input, taps);
+}
+
+// One kernel row and the strip it slides over.
+template <class T>
+struct Window {
+  const Vec<T>*input, *taps;
+  Index size;
+};
+
+// Writes whole tiles: up to kWindowOutputs - 1 pixels past `width`.
+template <class T>
+__attribute__((noinline, flatten)) void convolve_strip(const std::vector<Window<T>>& windows, Index width,
+                                                       Vec<T>* out) {
+  for (Index x = 0; x < width; x += kWindowOutputs) {
+    Vec<T> sums[kWindowOutputs];
+    unroll<kWindowOutputs>([&](auto j) { sums[j] = Vec<T>{}; });
+    for (const Window<T>& window : windows) correlate(sums, window.input + x, window.taps, window.size);
+    unroll<kWindowOutputs>([&](auto j) { out[x + j] = sums[j]; });
+  }
+}
+
+// A kernel row's gradient is the same correlation, with the output's gradient as the taps.
+template <class T, int N>
+__attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, const Vec<T>* gradient,
+                                                          Index width, T* out) {
+  Vec<T> sums[N];
+  unroll<N>([&](auto j) { sums[j] = Vec<T>{}; });
+  correlate(sums, input, gradient, width);
+  unroll<N>([&](auto j) { add_to(out + j * kLanes<T>, sums[j]); });
+}
+
+// The kernels of one call, as [vector of channels, ky, kx], and how their work is divided.
+// An "image" of the bands is one group of channel vectors of one sample.
+template <class T>
+struct Depthwise {
+  Index batch, height, width, vectors, group, groups, radius = 0;
+  std::vector<View<T, 4>> weights;
+  std::vector<Buffer<Vec<T>>> packed;
+
+  Depthwise(Index batch, Index height, Index width, Index group_channels, std::vector<View<T, 4>> kernels,
+            bool flip)
+      : batch(batch),
+        height(height),
+        width(width),
+        vectors(ceil_div(kernels[0].size[0], kLanes<T>)),
+        group(std::min(ceil_div(group_channels, kLanes<T>), vectors)),
+        groups(ceil_div(vectors, group)),
+        weights(std::move(kernels)) {
+    for (const auto& weight : weights) {
+      const Index size = weight.size[2];
+      radius = std::max(radius, size / 2);
+      Vec<T>* taps = packed.emplace_back(vectors * size * size);
+      for_each_weight(weight, [&](Index, Index c, Index, Index ky, Index kx) {
+        taps[(c / kLanes<T> * size + ky) * size + (flip ? size - 1 - kx : kx)][c % kLanes<T>] =
+            *weight.at(c, 0, ky, kx);
+      });
+    }
+  }
+
+  Index branches() const { return weights.size(); }
+  Index size(Index branch) const { return weights[branch].size[2]; }
+  const Vec<T>* taps(Index branch, Index vector, Index ky) const {
+    return packed[branch] + (vector * size(branch) + ky) * size(branch);
+  }
+  Bands bands(Index pixels) const { return {batch * groups, height, width, pixels}; }
+  // Room for a row with `margin` pixels on either side and a last, partial tile.
+  Index pitch(Index margin) const { return width + 2 * margin + std::max<Index>(kWindowOutputs, kLanes<T>); }
+
+  // body(sample, vector, its place in the group) over one group.
+  template <class F>
+  void for_vectors(Index image, F&& body) const {
+    const Index first = image % groups * group;
+    for (Index v = first; v < std::min(first + group, vectors); ++v) body(image / groups, v, v - first);
+  }
+  // body(padding pixel, the pixel it mirrors).
+  template <class F>
+  void for_padding(F&& body) const {
+    for (Index i = 1; i <= radius; ++i)
+      body(-i, reflect(-i, width)), body(width - 1 + i, reflect(width - 1 + i, width));
+  }
+  template <class Read>
+  void read_padded(Read& read, Index b, Index v, Index y, Vec<T>* strip) const {
+    read(b, v * kLanes<T>, y, strip + radius);
+    for_padding([&](Index to, Index from) { strip[radius + to] = strip[radius + from]; });
+  }
+
+  // read(sample, channel, y, strip) fills a strip; write(branch, band, sample, channel, y, strip) takes one.
+  template <class Read, class Write>
+  void forward(int threads, const Bands& bands, Read read, Write write) const {
+    const Index strip = pitch(radius);
+    parallel(threads, bands, [&](Share share) {
+      auto rows = cache_rows<Vec<T>>(2 * radius + 1, group * strip, [&](Index image, Index y, Vec<T>* row) {
+        for_vectors(image,
+                    [&](Index b, Index v, Index slot) { read_padded(read, b, v, y, row + slot * strip); });
+      });
+      Buffer<Vec<T>> out(pitch(0));
+      std::vector<const Vec<T>*> near(2 * radius + 1);
+      std::vector<Window<T>> windows;
+      for (const Band band : share) {
+        for (Index y = band.first_row; y < band.end_row; ++y) {
+          for (Index dy = -radius; dy <= radius; ++dy)
+            near[radius + dy] = rows(band.image, reflect(y + dy, height));
+          for_vectors(band.image, [&](Index b, Index v, Index slot) {
+            for (Index branch = 0; branch < branches(); ++branch) {
+              const Index K = size(branch), inset = radius - K / 2;
+              windows.resize(K);
+              for (Index ky = 0; ky < K; ++ky)
+                windows[ky] = {near[inset + ky] + slot * strip + inset, taps(branch, v, ky), K};
+              convolve_strip<T>(windows, width, out);
+              write(branch, band, b, v * kLanes<T>, y, out);
+            }
+          });
+        }
+      }
+    });
+  }
+
+  // Walks the input rows. read_gradient(branch, sample, channel, y, strip) fills a strip;
+  // write(band, sample, channel, y, gradient strip, input strip) takes the input's gradient.
+  // Without `dweights` the input is not read.
+  template <class Read, class ReadGradient, class Write>
+  void backward(int threads, const Bands& bands, Read read, ReadGradient read_gradient, bool need_input,
+                Write write, const std::vector<View<T, 2>>& dweights) const {
+    const Index margin = 2 * radius, strip = pitch(margin);
+    std::vector<Partials<T>> partials;
+    for (Index branch = 0; branch < Index(dweights.size()); ++branch)
+      partials.emplace_back(bands, group * size(branch) * size(branch) * kLanes<T>);
+    parallel(threads, bands, [&](Share share) {
+      const auto gradient_rows = [&](Index branch) {
+        return cache_rows<Vec<T>>(size(branch), group * strip,
+                                  [&, branch](Index image, Index y, Vec<T>* row) {
+                                    for_vectors(image, [&](Index b, Index v, Index slot) {
+                                      read_gradient(branch, b, v * kLanes<T>, y, row + slot * strip + margin);
+                                    });
+                                  });
+      };
+      std::vector<decltype(gradient_rows(0))> gradients;
+      for (Index branch = 0; branch < branches(); ++branch) gradients.push_back(gradient_rows(branch));
+      struct Use {
+        Index branch, ky;
+        const Vec<T>* gradient;
+      };
+      std::vector<Use> uses;
+      std::vector<Window<T>> windows;
+      Buffer<Vec<T>> input(pitch(radius)), dinput(pitch(radius));
+      for (const Band band : share) {
+        for (auto& sums : partials) sums.start(band);
+        for (Index y = band.first_row; y < band.end_row; ++y) {
+          uses.clear();  // the output rows, and their kernel rows, that read row y
+          for (Index branch = 0; branch < branches(); ++branch) {
+            const Index r = size(branch) / 2;
+            for (Index out_y = std::max<Index>(y - r, 0); out_y <= std::min(y + r, height - 1); ++out_y)
+              for (Index ky = 0; ky <= 2 * r; ++ky)
+                if (reflect(out_y + ky - r, height) == y)
+                  uses.push_back({branch, ky, gradients[branch](band.image, out_y) + margin});
+          }
+          for_vectors(band.image, [&](Index b, Index v, Index slot) {
+            if (!partials.empty()) read_padded(read, b, v, y, input);
+            windows.clear();
+            for (const Use& use : uses) {
+              const Index K = size(use.branch);
+              const Vec<T>* gradient = use.gradient + slot * strip;
+              windows.push_back({gradient - radius - K / 2, taps(use.branch, v, use.ky), K});
+              if (partials.empty()) continue;
+              add_row_gradient(input + radius - K / 2, gradient, K,
+                               partials[use.branch][band.index] + (slot * K + use.ky) * K * kLanes<T>);
+            }
+            if (!need_input) return;
+            convolve_strip<T>(windows, width + 2 * radius, dinput);
+            for_padding([&](Index from, Index to) { dinput[radius + to] += dinput[radius + from]; });
+            write(band, b, v * kLanes<T>, y, dinput + radius, input + radius);
+          });
+        }
+      }
+    });
+    for (Index branch = 0; branch < Index(partials.size()); ++branch)
+      write_gradient(partials[branch], size(branch), dweights[branch]);
+  }
+
+ private:
+  void add_row_gradient(const Vec<T>* input, const Vec<T>* gradient, Index K, T* sums) const {
+    constexpr int most = 11;
+    const Index part = ceil_div(K, ceil_div(K, most));
+    for (Index kx = 0; kx < K; kx += part) {
+      with_constant<most>(std::min(part, K - kx), [&](auto count) {
+        add_tap_gradients<T, decltype(count)::value>(input + kx, gradient, width, sums + kx * kLanes<T>);
+      });
+    }
+  }
+
+  void write_gradient(const Partials<T>& partials, Index K, const View<T, 2>& dweight) const {
+    for (Index image = 0; image < batch * groups; ++image) {
+      const auto totals = partials.totals(image);
+      for_vectors(image, [&](Index b, Index v, Index slot) {
+        for (Index lane = 0, c = v * kLanes<T>; lane < kLanes<T> && c < weights[0].size[0]; ++lane, ++c)
+          for (Index tap = 0; tap < K * K; ++tap)
+            *dweight.at(b, c * K * K + tap) = totals[(slot * K * K + tap) * kLanes<T> + lane];
+      });
+    }
+  }
+};
+
+template <class T, class F>
+inline void fill_strip(Vec<T>* strip, Index width, F value) {
+  for (Index x = 0; x < width; ++x) strip[x] = value(x);
+}
+
+template <class T>
+auto strip_reader(const Activation<T>& x) {
+  return [&x](Index b, Index c, Index y, Vec<T>* strip) {
+    fill_strip<T>(strip, x.width(), x.activated(x.pixel(b, y * x.width()), b, c));
+  };
+}
+
+template <class T>
+void depthwise(int threads, Activation<T> x, std::vector<View<T, 4>> weights,
+               std::vector<Activation<T>> outs) {
+  const Depthwise<T> conv(x.batch(), x.height(), x.width(), x.channels(), weights, false);
+  const Bands bands = conv.bands(kBandPixels);
+  std::vector<Partials<T>> partials;
+  for (size_t branch = 0; branch < weights.size(); ++branch) partials.emplace_back(bands, 2 * x.channels());
+  conv.forward(threads, bands, strip_reader(x),
+               [&](Index branch, const Band& band, Index b, Index c, Index y, const Vec<T>* strip) {
+                 if (y == band.first_row && c == 0) partials[branch].start(band);
+                 outs[branch].write(outs[branch].raw.at(b, y), c, 0, x.width(), partials[branch][band.index],
+                                    [&](Index i) { return strip[i]; });
+               });
+  for (size_t branch = 0; branch < weights.size(); ++branch) outs[branch].normalise(partials[branch]);
+}
+
+template <class T>
+void depthwise_backward(int threads, std::vector<Gradient<T>> dzs, std::vector<View<T, 4>> weights,
+                        std::vector<View<T, 2>> dweights, Gradient<T> dx) {
+  const Activation<T>& x = dx.of;
+  const Index width = x.width();
+  const Depthwise<T> conv(x.batch(), x.height(), width, x.channels(), weights, true);
+  const Bands bands = conv.bands(kWeightBandPixels);
+  Partials<T> partials(bands, 2 * x.channels());
+  conv.backward(
+      threads, bands, strip_reader(x),
+      [&](Index branch, Index b, Index c, Index y, Vec<T>* strip) {
+        fill_strip<T>(strip, width, dzs[branch].corrected(dzs[branch].run(b, y * width), c));
+      },
+      true,
+      [&](const Band& band, Index b, Index c, Index y, const Vec<T>* gradient, const Vec<T>* input) {
+        if (y == band.first_row && c == 0) partials.start(band);
+        dx.write(dx.run(b, y * width), c, 0, width, partials[band.index],
+                 [=, floor = x.floor()](Index i) { return input[i] <= floor ? Vec<T>{} : gradient[i]; });
+      },
+      dweights);
+  dx.correct(partials);
+}
+
+}  // namespace unitfast

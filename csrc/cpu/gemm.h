@@ -1,0 +1,149 @@
+// The matrix product behind every dense convolution and its gradients. The left operand is
+// broadcast an element at a time, so it can have any strides: a convolution's windows and
+// a transpose are both read in place.
+#pragma once
+
+#include "tensor.h"
+
+namespace unitfast {
+
+// The tile of accumulators that stays in registers.
+constexpr int kTileVectors = kVectorRegisters == 32 && kVectorBytes == 16 ? 4 : 2;
+constexpr int kTileRows = kVectorBytes == 64 ? 8 : 6;
+template <class T>
+constexpr Index kPanel = kTileVectors * kLanes<T>;
+
+template <class T>
+struct Left {
+  const T* data;
+  Index row_step, depth_step;
+};
+
+template <class T>
+struct Right {
+  const T* data;
+  Index depth_step, panel_step = kPanel<T>;
+};
+
+template <class T>
+struct Target {
+  T* data;
+  Index row_step;
+  T accumulate = 0;      // 0 assigns the product, 1 adds it, -1 subtracts it
+  T* moments = nullptr;  // [2, columns]: gains each column's sum and sum of squares
+};
+
+// A sum of products of one shape, accumulated in registers. `columns` is whole vectors.
+template <class T>
+struct Product {
+  static constexpr int kMostTerms = 6;
+  Index rows, columns, depth;
+  int terms = 0;
+  Left<T> left[kMostTerms];
+  Right<T> right[kMostTerms];
+
+  Product(Index rows, Index columns, Index depth) : rows(rows), columns(columns), depth(depth) {}
+  Product& add(Left<T> a, Right<T> b) {
+    left[terms] = a;
+    right[terms++] = b;
+    return *this;
+  }
+  void into(const Target<T>& target) const;
+};
+
+template <class T, int Rows, int Vectors>
+__attribute__((noinline, flatten)) void product_tiles(const Product<T>& product, const Target<T>& target,
+                                                      Index first_row, Index end_row, Index column) {
+  constexpr int L = kLanes<T>;
+  const Index row_step = product.left[0].row_step, left_step = product.left[0].depth_step;
+  const Index right_step = product.right[0].depth_step;
+  const Index panel = column / kPanel<T> * product.right[0].panel_step;
+  for (Index row = first_row; row < end_row; row += Rows) {
+    Vec<T> tile[Rows][Vectors];
+    const auto each = [&](auto&& body) {
+      unroll<Rows>([&](auto i) { unroll<Vectors>([&](auto j) { body(i, j); }); });
+    };
+    each([&](auto i, auto j) { tile[i][j] = Vec<T>{}; });
+    for (int term = 0; term < product.terms; ++term) {
+      const T* a = product.left[term].data + row * row_step;
+      const T* b = product.right[term].data + panel;
+      for (Index k = product.depth; k > 0; --k, a += left_step, b += right_step) {
+        Vec<T> across[Vectors];
+        unroll<Vectors>([&](auto j) { across[j] = load(b + j * L); });
+        each([&](auto i, auto j) { tile[i][j] += a[i * row_step] * across[j]; });
+      }
+    }
+    const Index out_step = target.row_step;
+    T* out = target.data + row * out_step + column;
+    if (const T sign = target.accumulate) {
+      each([&](auto i, auto j) { add_to(out + i * out_step + j * L, sign * tile[i][j]); });
+    } else {
+      each([&](auto i, auto j) { store(out + i * out_step + j * L, tile[i][j]); });
+    }
+    if (T* moments = target.moments) {
+      unroll<Vectors>([&](auto j) {
+        Vec<T> sum = tile[0][j], squares = sum * sum;
+        unroll<Rows - 1>([&](auto i) {
+          sum += tile[i + 1][j];
+          squares += tile[i + 1][j] * tile[i + 1][j];
+        });
+        add_to(moments + column + j * L, sum);
+        add_to(moments + product.columns + column + j * L, squares);
+      });
+    }
+  }
+}
+
+template <class T>
+void Product<T>::into(const Target<T>& target) const {
+  constexpr Index block = 8 * kTileRows;  // left rows that stay in L1 across the panels
+  for (Index first = 0; first < rows; first += block) {
+    const Index end = std::min(first + block, rows), spare = (end - first) % kTileRows;
+    for (Index column = 0; column < columns; column += kPanel<T>) {
+      with_constant<kTileVectors>(std::min(columns - column, kPanel<T>) / kLanes<T>, [&](auto vectors) {
+        constexpr int V = decltype(vectors)::value;
+        product_tiles<T, kTileRows, V>(*this, target, first, end - spare, column);
+        with_constant<kTileRows - 1>(spare, [&](auto count) {
+          product_tiles<T, decltype(count)::value, V>(*this, target, end - spare, end, column);
+        });
+      });
+    }
+  }
+}
+
+// Weights as a right operand, each panel of columns contiguous.
+template <class T>
+class Packed {
+ public:
+  Packed(Index depth, Index columns) : depth_(depth), data_(depth * round_up(columns, kPanel<T>)) {}
+
+  T& operator()(Index k, std::uint64_t column) {
+    return data_[(column / kPanel<T> * depth_ + k) * kPanel<T> + column % kPanel<T>];
+  }
+  Right<T> from(Index k) const { return {data_ + k * kPanel<T>, kPanel<T>, depth_ * kPanel<T>}; }
+
+ private:
+  Index depth_;
+  Buffer<T> data_;
+};
+
+// Pixels that one product or sweep takes at a time, so that its operands stay in L1.
+constexpr Index kRunPixels = 96;
+
+template <class F>
+inline void for_runs(Index first, Index end, F&& body) {
+  for (; first < end; first += kRunPixels) body(first, std::min(kRunPixels, end - first));
+}
+
+// sums[rows, columns] += sign * (sum over pixels of the outer product of x and dz).
+template <class T>
+void add_weight_gradient(T* sums, Index rows, Index columns, Index pixels, Left<T> x, const T* dz,
+                         T sign = 1) {
+  for_runs(0, pixels, [&](Index first, Index count) {
+    Product<T>(rows, columns, count)
+        .add({x.data + first * x.depth_step, x.row_step, x.depth_step}, {dz + first * columns, columns})
+        .into({sums, columns, sign});
+  });
+}
+
+}  // namespace unitfast

@@ -1,0 +1,102 @@
+// Threading that cannot change a result. Work is cut into bands of rows by shape alone;
+// each band keeps its own partial sums, and they are combined in band order.
+#pragma once
+
+#include <omp.h>
+
+#include <exception>
+
+#include "tensor.h"
+
+namespace unitfast {
+
+// Bands that keep a partial weight gradient are larger, to keep those partials small.
+constexpr Index kBandPixels = 256, kWeightBandPixels = 1024, kMostBands = 256;
+
+struct Band {
+  Index index, image, first_row, end_row;
+};
+
+struct Bands {
+  Index images, height, rows, per_image;
+
+  Bands(Index images, Index height, Index width, Index pixels = kBandPixels)
+      : images(images),
+        height(height),
+        rows(std::max(ceil_div(pixels, width), ceil_div(height, kMostBands))),
+        per_image(ceil_div(height, rows)) {}
+
+  Index count() const { return images * per_image; }
+  Band operator[](Index index) const {
+    const Index first = index % per_image * rows;
+    return {index, index / per_image, first, std::min(first + rows, height)};
+  }
+};
+
+// One thread's run of consecutive bands; its own iterator.
+struct Share {
+  const Bands& bands;
+  Index first, last;
+
+  Share begin() const { return *this; }
+  Index end() const { return last; }
+  bool operator!=(Index stop) const { return first != stop; }
+  void operator++() { ++first; }
+  Band operator*() const { return bands[first]; }
+};
+
+// body(first, end) on each thread that gets a part of 0..count.
+template <class F>
+void parallel_range(int threads, Index count, F&& body) {
+  std::exception_ptr failure;
+  // The whole team always starts: libgomp ends and respawns threads when its size changes.
+#pragma omp parallel num_threads(threads) if (count > 1)
+  try {
+    const Index rank = omp_get_thread_num(), team = omp_get_num_threads();
+    const Index first = count * rank / team, end = count * (rank + 1) / team;
+    if (first < end) body(first, end);
+  } catch (...) {
+#pragma omp critical
+    failure = std::current_exception();
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+template <class F>
+void parallel(int threads, const Bands& bands, F&& body) {
+  parallel_range(threads, bands.count(), [&](Index first, Index end) { body(Share{bands, first, end}); });
+}
+
+// `size` sums per band: short runs in T, combined in double.
+template <class T>
+class Partials {
+ public:
+  Partials(const Bands& bands, Index size)
+      : per_image_(bands.per_image), pitch_(round_up(size, 16)), sums_(bands.count() * pitch_, false) {}
+
+  // Zeroes a band's sums, on the thread that will fill them.
+  T* start(const Band& band) {
+    std::fill_n((*this)[band.index], pitch_, T{});
+    return (*this)[band.index];
+  }
+  T* operator[](Index band) const { return sums_ + band * pitch_; }
+
+  std::vector<double> totals(Index image, int threads = 1) const {
+    constexpr Index block = 512;
+    std::vector<double> totals(pitch_);
+    parallel_range(threads, ceil_div(pitch_, block), [&](Index first, Index end) {
+      end = std::min(end * block, pitch_);
+      for (Index band = image * per_image_; band < (image + 1) * per_image_; ++band) {
+        const T* sums = (*this)[band];
+        for (Index i = first * block; i < end; ++i) totals[i] += sums[i];
+      }
+    });
+    return totals;
+  }
+
+ private:
+  Index per_image_, pitch_;
+  Buffer<T> sums_;
+};
+
+}  // namespace unitfast

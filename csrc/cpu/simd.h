@@ -1,0 +1,214 @@
+// Vectors of the target's width, on compiler vector extensions. The build compiles
+// every kernel once per instruction set and sets UNITFAST_VECTOR_BYTES.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+namespace unitfast {
+
+using Index = std::int64_t;
+
+constexpr int kVectorBytes = UNITFAST_VECTOR_BYTES;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kVectorRegisters = 32;
+#else
+constexpr int kVectorRegisters = 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+  typedef T unaligned __attribute__((vector_size(kVectorBytes), aligned(sizeof(T))));
+};
+template <class T>
+using Vec = typename VectorOf<T>::type;
+template <class T>
+using Integer = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+template <class T>
+inline Vec<T> load(const T* from) {
+  return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
+}
+
+template <class T>
+inline void store(T* to, Vec<T> value) {
+  *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
+}
+
+template <class T>
+inline void add_to(T* to, Vec<T> value) {
+  store(to, load(to) + value);
+}
+
+template <class T>
+inline Vec<T> splat(T value) {
+  return value - Vec<T>{};  // unlike a sum, this folds to a plain broadcast
+}
+
+template <class V>
+inline auto sum_lanes(V value) {
+  auto total = value[0];
+  for (unsigned lane = 1; lane < sizeof(V) / sizeof(total); ++lane) total += value[lane];
+  return total;
+}
+
+// Both keep a NaN in `value`, and both are one instruction on x86.
+template <class V>
+inline V at_least(V value, V bound) {
+  return value < bound ? bound : value;
+}
+template <class V>
+inline V at_most(V value, V bound) {
+  return value > bound ? bound : value;
+}
+
+// Hides a value's origin, so the compiler keeps it in a register and does not reload it.
+template <class V>
+inline void pin(V& value) {
+#if defined(__aarch64__)
+  asm("" : "+w"(value));
+#elif defined(__x86_64__)
+  if constexpr (kVectorBytes <= __BIGGEST_ALIGNMENT__) asm("" : "+v"(value));
+#endif
+}
+
+template <class F, int... I>
+inline __attribute__((always_inline)) void unroll_over(F&& body, std::integer_sequence<int, I...>) {
+  (body(std::integral_constant<int, I>{}), ...);
+}
+
+// body(0) ... body(N - 1), each with a compile-time index.
+template <int N, class F>
+inline __attribute__((always_inline)) void unroll(F&& body) {
+  unroll_over(body, std::make_integer_sequence<int, N>{});
+}
+
+// body(n) with 1 <= n <= Most as a compile-time constant.
+template <int Most, class F>
+inline void with_constant(Index n, F&& body) {
+  if (n == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_constant<Most - 1>(n, body);
+}
+
+template <class T>
+inline Vec<T> sigmoid(Vec<T> x) {
+  constexpr bool single = sizeof(T) == 4;
+  constexpr int mantissa = single ? 23 : 52, degree = single ? 7 : 13;
+  constexpr T limit = single ? 80 : 700;
+  constexpr T rounder = T(1.5) * T(Index{1} << mantissa) + (single ? 127 : 1023);
+  constexpr T ln2_high = T(0.693145751953125), ln2_low = T(1.42860682030941723212e-6);
+  // exp(-x) = 2^n exp(r). Adding `rounder` leaves n, biased, in the lowest bits.
+  const Vec<T> power = at_most(at_least(-x, splat(-limit)), splat(limit));
+  const Vec<T> rounded = power * T(1.4426950408889634) + rounder, n = rounded - rounder;
+  const Vec<T> r = power - n * ln2_high - n * ln2_low;
+  T factorial = 1;
+  unroll<degree>([&](auto k) { factorial *= k + 1; });
+  Vec<T> series = splat(1 / factorial);
+  unroll<degree>([&](auto k) {
+    factorial /= degree - k;
+    series = series * r + 1 / factorial;
+  });
+  using Bits = Vec<std::make_unsigned_t<Integer<T>>>;
+  return 1 / (1 + series * (Vec<T>)((Bits)rounded << mantissa));
+}
+
+// Lane i of the result is lane Pick::from(i) of `a` followed by `b`.
+template <class T, class Pick, int... I>
+inline Vec<T> shuffle(Vec<T> a, Vec<T> b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, Pick::from(I)...);
+#else
+  return __builtin_shuffle(a, b, Vec<Integer<T>>{Pick::from(I)...});
+#endif
+}
+template <class T, class Pick>
+inline Vec<T> shuffle(Vec<T> a, Vec<T> b) {
+  return shuffle<T, Pick>(a, b, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Interleaves one half of each span of lanes.
+template <int Lanes, int Span, int Half>
+struct Zip {
+  static constexpr int from(int i) {
+    return i / Span * Span + Half * Span / 2 + i % Span / 2 + i % 2 * Lanes;
+  }
+};
+// Alternates the even (or odd) spans of both vectors.
+template <int Lanes, int Span, int Odd>
+struct Alternate {
+  static constexpr int from(int i) { return (i & ~Span) + Odd * Span + (i & Span ? Lanes : 0); }
+};
+template <int Odd>
+struct Unzip {
+  static constexpr int from(int i) { return 2 * i + Odd; }
+};
+
+template <class T>
+inline void store_interleaved(T* to, Vec<T> even, Vec<T> odd) {
+  constexpr int L = kLanes<T>;
+  store(to, shuffle<T, Zip<L, L, 0>>(even, odd));
+  store(to + L, shuffle<T, Zip<L, L, 1>>(even, odd));
+}
+
+// Transposes a square of vectors: first within 128-bit spans, where shuffles are cheapest.
+template <class T, int Step = 1>
+inline __attribute__((always_inline)) void transpose(Vec<T> (&rows)[kLanes<T>]) {
+  constexpr int L = kLanes<T>, span = 16 / sizeof(T);
+  Vec<T> next[L];
+  unroll<L>([&](auto row) {
+    constexpr int i = decltype(row)::value;
+    if constexpr (Step < span) {
+      constexpr int first = i / span * span + i % span / 2;
+      next[i] = shuffle<T, Zip<L, span, i % 2>>(rows[first], rows[first + span / 2]);
+    } else {
+      next[i] = shuffle<T, Alternate<L, Step, (i & Step) != 0>>(rows[i & ~Step], rows[i | Step]);
+    }
+  });
+  unroll<L>([&](auto i) { rows[i] = next[i]; });
+  if constexpr (2 * Step < L) transpose<T, 2 * Step>(rows);
+}
+
+// One vector's place in a row of any width. At an edge, loads repeat the row's end
+// pixels, and stores and sums leave out the lanes past it.
+template <class T, bool Edge>
+struct Place {
+  Index x, width;
+
+  Vec<T> load(const T* row, Index shift = 0) const {
+    const Index first = x + shift;
+    if (!Edge || (first >= 0 && first + kLanes<T> <= width)) return unitfast::load(row + first);
+    T lanes[kLanes<T>];
+    for (int i = 0; i < kLanes<T>; ++i) lanes[i] = row[std::clamp<Index>(first + i, 0, width - 1)];
+    return unitfast::load(lanes);
+  }
+  void store(T* row, Vec<T> value) const {
+    if (!Edge || x + kLanes<T> <= width) return unitfast::store(row + x, value);
+    for (Index i = 0; x + i < width; ++i) row[x + i] = value[i];
+  }
+  Vec<T> inside(Vec<T> value) const {
+    if (!Edge) return value;
+    Vec<T> lane{};
+    unroll<kLanes<T>>([&](auto i) { lane[int(i)] = T(int(i)); });
+    return lane < T(width - x) ? value : Vec<T>{};
+  }
+};
+
+// body(place) along a row. Any place may look one pixel to either side.
+template <class T, class F>
+inline __attribute__((always_inline)) void sweep(Index width, F&& body) {
+  for (Index x = 0; x < width;) {
+    body(Place<T, true>{x, width});
+    for (x += kLanes<T>; x + kLanes<T> < width; x += kLanes<T>) body(Place<T, false>{x, width});
+  }
+}
+
+}  // namespace unitfast

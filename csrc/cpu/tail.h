@@ -1,0 +1,156 @@
+// The tail in one sweep: upsampling, last convolution, sigmoid, floor, inversion, clamp and
+// losses. With only three channels out, lanes run along the row here, not across channels.
+#pragma once
+
+#include "gemm.h"
+#include "inversion.h"
+#include "losses.h"
+#include "norm.h"
+#include "upsample.h"
+
+namespace unitfast {
+
+// What the forward and backward sweeps both read.
+template <class T>
+struct Scene {
+  Planes<T> image;
+  View<T, 2> light;
+  double alpha, t_min;
+  std::optional<T> pad_value;
+
+  T gain(Index view) const { return view ? T(alpha) : 1; }
+};
+
+// Rows are kept as planes `pitch` apart, with kPlaneMargin values before the first pixel.
+// An odd number of cache lines spreads the planes over all of L1's sets.
+constexpr Index kPlaneMargin = 16;
+inline Index plane_pitch(Index width) { return 16 * (ceil_div(width + 3 * kPlaneMargin, 16) | 1); }
+
+// Channel c of planes ordered [kx, channel].
+template <class T>
+Taps<T> planar_taps(T* planes, Index c, Index width) {
+  return {planes + c * plane_pitch(width) + kPlaneMargin, 3 * plane_pitch(width), 1, width};
+}
+
+// An activated row as a right operand: [panel of pixels, channel, pixel].
+template <class T>
+__attribute__((flatten)) void read_transposed(const Activation<T>& x, Index b, Index y, T* to) {
+  constexpr int L = kLanes<T>;
+  const Index C = x.channels(), width = x.width();
+  const T* from = x.pixel(b, y * width);
+  for (Index first = 0; first < width; first += L) {
+    T* panel = to + first / kPanel<T> * kPanel<T> * C + first % kPanel<T>;
+    for (Index c = 0; c < C; c += L) {
+      const auto value = x.activated(from, b, c);
+      Vec<T> square[L];
+      if (first + L <= width) {
+        unroll<L>([&](auto i) { square[i] = value(first + i); });
+      } else {
+        unroll<L>([&](auto i) { square[i] = value(std::min(first + i, width - 1)); });
+      }
+      transpose<T>(square);
+      unroll<L>([&](auto i) { store(panel + (c + i) * kPanel<T>, square[i]); });
+    }
+  }
+}
+
+// rows(image, m): row m of upsample.h's s for one view, upsampled along x, as three planes.
+template <class T>
+auto mixed_logit_rows(const Activation<T>& x, Index views, Index view, const T* packed) {
+  const Index C = x.channels(), width = x.width(), pitch = plane_pitch(width),
+              out_pitch = plane_pitch(2 * width);
+  auto inputs = cache_rows<T>(2, round_up(width, kPanel<T>) * C,
+                              [&x](Index b, Index y, T* row) { read_transposed(x, b, y, row); });
+  return cache_rows<T>(
+      4, 3 * out_pitch,
+      [=, &x, inputs = std::move(inputs), planes = Buffer<T>(9 * pitch)](Index n, Index m, T* row) mutable {
+        Product<T> added(9, round_up(width, kLanes<T>), C), subtracted = added;
+        for_terms(m, x.height(), [&](Index ky, Index y, int sign) {
+          (sign > 0 ? added : subtracted)
+              .add({packed + 9 * ky * C, C, 1}, {inputs(n * views + view, y), kPanel<T>, kPanel<T> * C});
+        });
+        added.into({planes + kPlaneMargin, pitch});
+        if (subtracted.terms) subtracted.into({planes + kPlaneMargin, pitch, -1});
+        for (Index c = 0; c < 3; ++c) {
+          const Taps<T> taps = planar_taps<T>(planes, c, width);
+          taps.extend(1);
+          for (Index i = 0; i < width; i += kLanes<T>) {
+            const Vec<T> s1 = taps.odd(i), s2 = taps.even(i), s3 = taps.odd(i + 1);
+            store_interleaved(row + c * out_pitch + 2 * i, blur(taps.even(i - 1), s1, s2, s3),
+                              blur(s1, s2, s3, taps.even(i + 1)));
+          }
+        }
+      });
+}
+
+// Where the last convolution's weight lies in its [27, channels] matrix.
+inline Index tail_row(Index o, Index ky, Index kx) { return 9 * ky + 3 * kx + o; }
+
+template <class T>
+__attribute__((flatten)) void restore_row(const std::array<const T*, 4> mixed, Index offset, T bias, T t_min,
+                                          const T* image, T light, T gain, Index width, T* t, T* enhanced) {
+  for (Index x = 0; x < width; x += kLanes<T>)
+    store(t + x, at_least(sigmoid<T>(blur_at(mixed, offset + x) + bias), splat(t_min)));
+  sweep<T>(width,
+           [&](auto at) { store(enhanced + at.x, invert(at.load(image), load(t + at.x), light, gain)); });
+}
+
+template <class T>
+__attribute__((flatten)) void write_clamped(const T* enhanced, const std::array<const T*, 3> image, Index c,
+                                            std::optional<T> pad_value, Index width, T* out) {
+  sweep<T>(width, [&](auto at) {
+    const Vec<T> value = at_most(at_least(load(enhanced + at.x), Vec<T>{}), splat<T>(1));
+    at.store(out, pad_value ? (is_bar(image, at, *pad_value) ? at.load(image[c]) : value) : value);
+  });
+}
+
+template <class T>
+void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scene<T> scene,
+          View<T, 4> enhanced, Optional<T, 4> transmission, Optional<T, 2> losses, Optional<T, 2> colour) {
+  const Index images = scene.image.batch(), height = scene.image.height(), width = scene.image.width();
+  const Index views = x.batch() / images, C = x.channels(), pitch = plane_pitch(2 * x.width());
+  Buffer<T> packed(27 * C);
+  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
+    packed[tail_row(o, ky, kx) * C + i] = *weight.at(o, i, ky, kx) * T(kBlurScale);
+  });
+  // A restored row is planes [view, channel, (t, J)].
+  const auto t_at = [=](Index view, Index c) { return 2 * (3 * view + c) * pitch; };
+  const auto enhanced_at = [=](Index view, Index c) { return t_at(view, c) + pitch; };
+  const Bands bands(images, height, width, kImageBandPixels);
+  Partials<T> partials(bands, kLossSums);
+  parallel(threads, bands, [&](Share share) {
+    const ColourRows<T> image_rows(scene.image);
+    std::array<const T*, 3> image{};  // of the latest restored row
+    std::vector<decltype(mixed_logit_rows<T>(x, 0, 0, packed))> mixed;
+    for (Index view = 0; view < views; ++view) mixed.push_back(mixed_logit_rows<T>(x, views, view, packed));
+    auto restored = cache_rows<T>(losses ? 2 : 1, t_at(views, 0), [&](Index n, Index y, T* row) {
+      image = image_rows(n, y);
+      for (Index view = 0; view < views; ++view) {
+        const auto rows = blur_rows<T>(mixed[view], n, y);
+        for (Index c = 0; c < 3; ++c)
+          restore_row<T>(rows, c * pitch, *bias.at(c), scene.t_min, image[c], *scene.light.at(n, c),
+                         scene.gain(view), width, row + t_at(view, c), row + enhanced_at(view, c));
+      }
+    });
+    for (const Band band : share) {
+      const Index n = band.image;
+      T* sums = partials.start(band);
+      for (Index y = band.first_row; y < band.end_row; ++y) {
+        const T *above = restored(n, losses && y > 0 ? y - 1 : y), *row = restored(n, y);
+        for (Index c = 0; c < 3; ++c) {
+          write_clamped(row + enhanced_at(0, c), image, c, scene.pad_value, width, enhanced.at(n, c, y));
+          for (Index view = 0; transmission && view < views; ++view)
+            std::copy_n(row + t_at(view, c), width, transmission->at(n * views + view, c, y));
+          if (!losses) continue;
+          LossRows<T> rows{above + enhanced_at(0, c), row + enhanced_at(0, c)};
+          if (views == 2)
+            rows.enhanced2 = row + enhanced_at(1, c), rows.t = row + t_at(0, c), rows.t2 = row + t_at(1, c);
+          add_losses<T>(rows, width, c, scene.alpha, sums);
+        }
+      }
+    }
+  });
+  if (losses) write_losses(partials, {height, width}, *losses, colour.value());
+}
+
+}  // namespace unitfast

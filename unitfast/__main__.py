@@ -1,0 +1,3 @@
+from unitfast.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,172 @@
+"""Weight files: our safetensors format, and the official code's checkpoints."""
+
+import json
+import os
+import pickle
+import types
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from unitfast.files import replacing
+
+FORMAT_VERSION = 1
+CONFIG_KEYS = ("stem_channels", "large_kernels", "alpha", "t_min", "loss_weights", "pad_value")
+
+_FIRST_WEIGHT = "unit_backbone.stem.0.conv.weight"
+_PARTS = ("unit_backbone.", "t_head.", "loss_acc.")
+_OFFICIAL_PREFIX = "data_preprocessor.unit_module."
+_COLOUR_AXES = {
+    _FIRST_WEIGHT: 1,
+    "t_head.conv2.conv.weight": 0,
+    "t_head.conv2.conv.bias": 0,
+    "loss_acc.down_conv.weight": 0,
+    "loss_acc.down_conv.bias": 0,
+}
+
+State = dict[str, Tensor]
+
+
+def _checked_order(channel_order: str) -> str:
+    if str(channel_order).lower() not in ("rgb", "bgr"):
+        raise ValueError(f"channel_order must be 'rgb' or 'bgr', got {channel_order!r}")
+    return channel_order.lower()
+
+
+def write(path: str | os.PathLike[str], state: State, config: dict[str, Any], channel_order: str) -> None:
+    metadata = {
+        "unitfast_format": str(FORMAT_VERSION),
+        "channel_order": _checked_order(channel_order),
+        "config": json.dumps(config),
+    }
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
+    with replacing(Path(path)) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+class _Ignored(dict[Any, Any]):
+    """Takes the place of every class and function that a pickle names, tensors' own aside."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "_Ignored":
+        return _Ignored()
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+    def append(self, item: Any) -> None:
+        pass
+
+
+class _TensorUnpickler(pickle.Unpickler):
+    """mmengine pickles its training log beside the weights, which `weights_only` refuses whole."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) in {
+            ("collections", "OrderedDict"),
+            ("torch._utils", "_rebuild_tensor_v2"),
+            ("torch._utils", "_rebuild_parameter"),
+        }:
+            return super().find_class(module, name)
+        return _Ignored
+
+
+def _read_torch(path: Path) -> Any:
+    with zipfile.ZipFile(path) as archive:
+        # torch.load would hand a TorchScript archive to torch.jit.load, which runs its code.
+        if any(name.endswith("constants.pkl") for name in archive.namelist()):
+            raise ValueError(f"{path} is a TorchScript archive, not a checkpoint")
+    unpickling = types.SimpleNamespace(__name__=__name__, Unpickler=_TensorUnpickler)
+    return torch.load(path, map_location="cpu", pickle_module=unpickling, weights_only=False)
+
+
+def _read_file(path: Path) -> tuple[Any, dict[str, str]]:
+    with path.open("rb") as file:
+        zipped = file.read(4) == b"PK\x03\x04"
+    try:
+        if zipped:
+            return _read_torch(path), {}
+        with safetensors.safe_open(path, "pt") as stored:
+            return {name: stored.get_tensor(name) for name in stored.keys()}, stored.metadata() or {}  # noqa: SIM118
+    except (safetensors.SafetensorError, zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged, or is no safetensors or torch.save file: {error}") from error
+
+
+def _module_state(content: Any, source: str) -> tuple[State, str]:
+    """The module's tensors, and the prefix they were stored under."""
+    if isinstance(content, Mapping):
+        content = content.get("state_dict", content)
+    names = [name for name in content if isinstance(name, str)] if isinstance(content, Mapping) else []
+    prefixes = [name.removesuffix(_FIRST_WEIGHT) for name in names if name.endswith(_FIRST_WEIGHT)]
+    if len(prefixes) != 1:
+        found = f"several UnitModules, under {prefixes}" if prefixes else "no UnitModule state dict"
+        raise ValueError(f"{source} holds {found}")
+    parts = tuple(prefixes[0] + part for part in _PARTS)
+    return {
+        name.removeprefix(prefixes[0]): content[name] for name in names if name.startswith(parts)
+    }, prefixes[0]
+
+
+def _sizes(state: State) -> dict[str, Any]:
+    stems = [state[name] for name in sorted(state) if ".stem." in name and name.endswith("conv.weight")]
+    kernels: list[int] = []
+    while (name := f"unit_backbone.layers.{len(kernels)}.dw.dw_large.conv.weight") in state:
+        kernels.append(state[name].shape[-1])
+    return {"stem_channels": [weight.shape[0] for weight in stems], "large_kernels": kernels}
+
+
+def read(
+    source: str | os.PathLike[str] | Mapping[str, Any], channel_order: str | None
+) -> tuple[State, dict[str, Any]]:
+    """The weights, converted to RGB, and the constructor's arguments."""
+    label = "the state dict" if isinstance(source, Mapping) else str(source)
+    content, metadata = (source, {}) if isinstance(source, Mapping) else _read_file(Path(source))
+    version = metadata.get("unitfast_format")
+    if version not in (None, str(FORMAT_VERSION)):
+        raise ValueError(
+            f"{label} has format version {version}, newer than {FORMAT_VERSION}: upgrade unitfast"
+        )
+    state, prefix = _module_state(content, label)
+    config = _sizes(state)
+    order = None if channel_order is None else _checked_order(channel_order)
+    if version:
+        config = json.loads(metadata["config"])
+        if order not in (None, metadata["channel_order"]):
+            raise ValueError(f"{label} records channel order {metadata['channel_order']}, not {order}")
+        order = metadata["channel_order"]
+    elif order is None:
+        if not prefix.endswith(_OFFICIAL_PREFIX):
+            raise ValueError(
+                f"{label} does not record its channel order: pass channel_order='bgr' for weights "
+                "trained with the official code, or channel_order='rgb'"
+            )
+        order = "bgr"
+    if order == "bgr":
+        state |= {name: state[name].flip(axis) for name, axis in _COLOUR_AXES.items() if name in state}
+    if not _has_predictor(state):
+        config["loss_weights"] = config.get("loss_weights", {}) | {"acc": 0}
+    return state, config
+
+
+def _has_predictor(state: State) -> bool:
+    """The official code builds the colour-cast predictor only when its loss is configured."""
+    return any(name.startswith("loss_acc.") for name in state)
+
+
+def load_into(module: nn.Module, state: State) -> None:
+    if not _has_predictor(state):
+        state = state | module.get_submodule("loss_acc").state_dict(prefix="loss_acc.")
+    if any(tensor.dtype == torch.float64 for tensor in state.values()):
+        module.double()
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"the checkpoint does not fit a UnitModule: {error}") from error

@@ -1,0 +1,24 @@
+"""The `unitfast` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from unitfast.cli import demo, enhance
+
+COMMANDS = {"demo": demo, "enhance": enhance}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="unitfast", description="Fused kernels for underwater object detection."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    arguments = parser.parse_args(argv)
+    try:
+        return COMMANDS[arguments.command].run(arguments)
+    except (ValueError, OSError, ImportError) as error:
+        print(f"unitfast {arguments.command}: {error}", file=sys.stderr)
+        return 1

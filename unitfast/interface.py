@@ -1,0 +1,158 @@
+"""What the fused and the reference UnitModule share: settings, calls and weight files."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from importlib import resources
+from typing import Any, Literal, NamedTuple, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from unitfast import checkpoint
+from unitfast.checks import check_image
+
+DEFAULT_LOSS_WEIGHTS = {"t": 500.0, "sp": 0.01, "tv": 0.01, "cc": 0.1, "acc": 0.1}
+PIXEL_LOSSES = ("t", "sp", "tv", "cc")
+
+Losses = dict[str, Tensor]
+Self = TypeVar("Self", bound="UnitInterface")
+
+
+class Outputs(NamedTuple):
+    enhanced: Tensor
+    transmission: Tensor | None  # may be left out unless asked for
+    background: Tensor  # [N, 3, 1, 1]
+    losses: Losses  # unweighted, under the keys of `loss_weights`
+
+
+def _check_loss_weights(weights: Mapping[str, float]) -> None:
+    for name, weight in weights.items():
+        if name not in DEFAULT_LOSS_WEIGHTS:
+            raise ValueError(f"unknown loss {name!r} in loss_weights; the losses are t, sp, tv, cc and acc")
+        if not 0 <= weight < float("inf"):
+            raise ValueError(f"loss_weights[{name!r}] must be finite and not negative, got {weight}")
+
+
+class UnitInterface(nn.Module, ABC):
+    def __init__(
+        self,
+        stem_channels: Sequence[int],
+        large_kernels: Sequence[int],
+        alpha: float,
+        t_min: float,
+        loss_weights: Mapping[str, float] | None,
+        pad_value: float | None,
+        check_range: bool,
+        backend: str,
+    ) -> None:
+        super().__init__()
+        if len(stem_channels) != 2 or any(channels <= 0 or channels % 8 for channels in stem_channels):
+            raise ValueError(f"stem_channels must be two positive multiples of 8, got {stem_channels}")
+        if not large_kernels or any(size < 1 or size % 2 == 0 for size in large_kernels):
+            raise ValueError(f"large_kernels must be odd sizes, one for each block, got {large_kernels}")
+        if not 0 < alpha <= 1:
+            raise ValueError(f"alpha must be above 0 and at most 1, got {alpha}")
+        if not 0 < t_min < 1:
+            raise ValueError(f"t_min must be between 0 and 1, got {t_min}")
+        if pad_value is not None and not 0 <= pad_value <= 1:
+            raise ValueError(f"pad_value is on the 0..1 scale (grey 114 is 114 / 255), got {pad_value}")
+        if backend not in ("auto", "reference"):
+            raise ValueError(f"backend must be 'auto' or 'reference', got {backend!r}")
+        self.stem_channels = tuple(stem_channels)
+        self.large_kernels = tuple(large_kernels)
+        self.alpha = float(alpha)
+        self.t_min = float(t_min)
+        self.loss_weights = loss_weights or {}
+        self.pad_value = None if pad_value is None else float(pad_value)
+        self.check_range = check_range
+        self.backend = backend
+
+    @property
+    def loss_weights(self) -> dict[str, float]:
+        """Change items in place, or assign a mapping: the losses it omits get their defaults."""
+        return self._loss_weights
+
+    @loss_weights.setter
+    def loss_weights(self, weights: Mapping[str, float]) -> None:
+        _check_loss_weights(weights)
+        self._loss_weights = DEFAULT_LOSS_WEIGHTS | {name: float(value) for name, value in weights.items()}
+
+    @abstractmethod
+    def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
+        """Enhances a batch and computes at least the named losses."""
+
+    @abstractmethod
+    def active_backend(self, device: torch.device | str | None = None) -> str:
+        """Names the code that runs on `device` (by default the parameters'), such as "cpu-avx2"."""
+
+    def _call(self, image: Tensor, losses: Sequence[str], show: bool) -> tuple[Tensor, Losses, Any, Any]:
+        check_image(image)
+        out = self._run(image if image.ndim == 4 else image[None], losses, show)
+        maps = [out.enhanced, out.transmission, out.background]
+        if image.ndim == 3:
+            maps = [None if tensor is None else tensor.squeeze(0) for tensor in maps]
+        enhanced, transmission, background = maps
+        assert enhanced is not None
+        weighted = {f"loss_{name}": self.loss_weights[name] * out.losses[name] for name in losses}
+        return enhanced, weighted, transmission, background
+
+    def forward(self, x: Tensor, training: bool = False) -> Tensor | tuple[Tensor, Losses]:
+        """`predict(x)`, or with `training=True`, `loss(x)`. `self.training` changes nothing."""
+        return self.loss(x) if training else self.predict(x)
+
+    @overload
+    def predict(self, x: Tensor, show: Literal[False] = False) -> Tensor: ...
+    @overload
+    def predict(self, x: Tensor, show: Literal[True]) -> tuple[Tensor, Tensor, Tensor]: ...
+    def predict(self, x: Tensor, show: bool = False) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+        """The enhanced image J, or with `show`, (J, transmission t, background light A)."""
+        enhanced, _, transmission, background = self._call(x, (), show)
+        return (enhanced, transmission, background) if show else enhanced
+
+    @overload
+    def loss(self, x: Tensor, show: Literal[False] = False) -> tuple[Tensor, Losses]: ...
+    @overload
+    def loss(self, x: Tensor, show: Literal[True]) -> tuple[Tensor, Losses, Tensor, Tensor]: ...
+    def loss(
+        self, x: Tensor, show: bool = False
+    ) -> tuple[Tensor, Losses] | tuple[Tensor, Losses, Tensor, Tensor]:
+        """(J, weighted losses), or with `show`, (J, losses, t, A). Losses weighted 0 are left out."""
+        _check_loss_weights(self.loss_weights)
+        result = self._call(x, [name for name, weight in self.loss_weights.items() if weight], show)
+        return result if show else result[:2]
+
+    def config(self) -> dict[str, Any]:
+        """The constructor arguments that a weight file stores."""
+        return {name: getattr(self, name) for name in checkpoint.CONFIG_KEYS}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.config().items())
+
+    def save_checkpoint(self, path: str | os.PathLike[str], channel_order: str = "rgb") -> None:
+        """Writes a safetensors file. `channel_order` is that of the images this module takes."""
+        checkpoint.write(path, self.state_dict(), self.config(), channel_order)
+
+    @classmethod
+    def from_checkpoint(
+        cls: type[Self],
+        path: str | os.PathLike[str] | Mapping[str, Any],
+        channel_order: str | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """A module for RGB images, from our weight file, an official checkpoint or a state dict.
+
+        `channel_order` ("rgb" or "bgr") is what the weights were trained on; a bare state dict
+        needs it. Other keywords override the constructor's arguments.
+        """
+        state, config = checkpoint.read(path, channel_order)
+        with torch.random.fork_rng(devices=[]):  # loading leaves the caller's random stream alone
+            module = cls(**(config | overrides))
+        checkpoint.load_into(module, state)
+        return module
+
+    @classmethod
+    def pretrained(cls: type[Self], **overrides: Any) -> Self:
+        """The shipped weights, for RGB images."""
+        with resources.as_file(resources.files("unitfast") / "weights" / "uodd.safetensors") as path:
+            return cls.from_checkpoint(path, **overrides)

@@ -1,0 +1,61 @@
+"""The CPU back end: the stages of csrc/cpu, built for the best instruction set at hand."""
+
+import functools
+import importlib
+import os
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from unitfast.kernels.cpu import memory
+from unitfast.kernels.stages import Backend
+
+# One 640x640 image's activations stay in a typical L3 from one stage to the next.
+_PIXELS_PER_PASS = 640 * 640
+
+
+def _extension(instruction_set: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__name__}._{instruction_set}")
+    except ImportError as error:
+        raise ImportError(
+            f"unitfast's compiled {instruction_set} kernels did not load ({error}). Build them with "
+            "`pip install .`, or with `pip install -e .` if Python runs from the source folder. "
+            "UnitModule(backend='reference') works without them, slowly."
+        ) from error
+
+
+def instruction_sets() -> list[str]:
+    """Those this processor runs, best first."""
+    return _extension("baseline").instruction_sets()
+
+
+class CpuBackend:
+    def __init__(self, instruction_set: str) -> None:
+        self.name = f"cpu-{instruction_set}"
+        self._stages = _extension(instruction_set)
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        stage = getattr(self._stages, name)
+        return lambda *arguments: stage(torch.get_num_threads(), *arguments)
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return memory.empty(shape, dtype)
+
+    def native_dtype(self, dtype: torch.dtype, exact: torch.dtype) -> torch.dtype:
+        return dtype if dtype == torch.uint8 else exact
+
+    def images_per_pass(self, images: int, pixels: int) -> int:
+        return max(_PIXELS_PER_PASS // pixels, 1)
+
+
+@functools.cache
+def backend() -> Backend:
+    available = instruction_sets()
+    choice = os.environ.get("UNITFAST_ISA", available[0])
+    if choice not in available:
+        raise ValueError(f"UNITFAST_ISA is {choice!r}, but this processor runs {', '.join(available)}")
+    return cast(Backend, CpuBackend(choice))

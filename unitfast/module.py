@@ -1,0 +1,84 @@
+"""The drop-in UnitModule: the reference's parameters, run by the fused kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from unitfast import kernels, reference
+from unitfast.interface import PIXEL_LOSSES, Outputs
+from unitfast.ops.network import check_sizes, unit_network
+
+
+class UnitModule(reference.UnitModule):
+    """Enhances underwater images for the detector it is trained with.
+
+    Images are [N, 3, H, W] or [3, H, W], floating point in 0..1 or uint8.
+
+    Args:
+        stem_channels: Widths of the two stem convolutions, each 16, 32 or 64.
+        large_kernels: Size of each block's large depthwise kernel, odd and from 3 to 13.
+        alpha: The training view is `alpha * image + (1 - alpha) * A`.
+        t_min: Floor of the transmission.
+        loss_weights: Any of `t`, `sp`, `tv`, `cc` and `acc`; 0 turns a loss off.
+        pad_value: Grey of the letterbox bars in 0..1. Bars stay out of A and come back unchanged.
+        check_range: Refuse images with finite values outside -0.5..1.5.
+        backend: "auto" for the kernels of the image's device, or "reference" for stock operators.
+        init: "identity" starts close to the input; "official" is the paper's Kaiming start.
+    """
+
+    def reset_parameters(self) -> None:
+        if self.backend != "reference":  # also the constructor's check
+            check_sizes(self.stem_channels, self.large_kernels)
+        super().reset_parameters()
+
+    def active_backend(self, device: torch.device | str | None = None) -> str:
+        device = self.t_head.conv2.conv.weight.device if device is None else torch.device(device)
+        if self.backend == "reference" or not kernels.supports(device):
+            return "reference"
+        return kernels.backend_for(device).name
+
+    def _weights(self) -> list[Tensor]:
+        """The network's parameters in state-dict order, read as attributes so that
+        `functional_call`, parametrizations and DataParallel replicas all work."""
+        weights: list[Tensor] = []
+
+        def add(*layers: nn.Module) -> None:
+            for layer in layers:
+                assert isinstance(layer, reference.ConvNorm)
+                norm = layer.gn
+                weights.extend((layer.conv.weight, norm.weight, norm.bias))
+
+        add(*self.unit_backbone.stem)
+        for block in self.unit_backbone.layers:
+            assert isinstance(block, reference.Block)
+            add(block.pw1, block.dw.dw_large, block.dw.dw_small, block.pw2)
+            weights.extend((block.norm.weight, block.norm.bias))
+        add(self.t_head.conv1)
+        return [*weights, self.t_head.conv2.conv.weight, self._last_bias()]
+
+    def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
+        exporting = (
+            torch.jit.is_tracing() or torch.compiler.is_exporting()
+        )  # their graphs need stock operators
+        if self.backend == "reference" or exporting or not kernels.supports(image.device):
+            return super()._run(image, losses, show)
+        out = unit_network(
+            image,
+            self._weights(),
+            alpha=self.alpha,
+            t_min=self.t_min,
+            pad_value=self.pad_value,
+            check_range=self.check_range,
+            views=2 if "t" in losses or "sp" in losses else 1,
+            losses=any(name in losses for name in PIXEL_LOSSES),
+            pool="acc" in losses,
+            show=show,
+        )
+        background = out.light[:, :, None, None]
+        values = {}
+        if out.losses is not None:
+            values = dict(zip(PIXEL_LOSSES, out.losses.unbind(), strict=True))
+        if out.pooled is not None:
+            values["acc"] = self.loss_acc(out.pooled, background)
+        return Outputs(out.enhanced, out.transmission, background, values)

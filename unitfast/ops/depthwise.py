@@ -1,0 +1,81 @@
+"""The reflect-padded depthwise convolution, as an operator."""
+
+from typing import Any
+
+from torch import Tensor
+
+from unitfast import kernels, reference
+from unitfast.checks import FLOAT_DTYPES
+from unitfast.ops.library import Call, check_shapes, define, differentiate, needed_only, sum_samples
+
+
+def _check(x: Tensor, weight: Tensor) -> None:
+    if x.ndim != 4 or any(size == 0 for size in x.shape[1:]):
+        raise ValueError(f"x must be [N, C, H, W] or [C, H, W] with C, H and W from 1, got {tuple(x.shape)}")
+    size = weight.shape[-1] if weight.ndim else 0
+    if weight.shape != (x.shape[1], 1, size, size) or size % 2 == 0:
+        raise ValueError(
+            f"weight must be [{x.shape[1]}, 1, K, K] with K odd, for x's {x.shape[1]} channels; got {tuple(weight.shape)}"
+        )
+    if x.dtype not in FLOAT_DTYPES or weight.dtype not in FLOAT_DTYPES:
+        raise ValueError(f"x and weight must be floating point, got {x.dtype} and {weight.dtype}")
+
+
+def _empty_like(call: Call, x: Tensor) -> Tensor:
+    batch, channels, height, width = x.shape
+    if x.stride(1) == 1 and not x.is_contiguous():
+        return call.empty(batch, height, width, channels, dtype=x.dtype).permute(0, 3, 1, 2).detach()
+    return call.empty(*x.shape, dtype=x.dtype)
+
+
+def _forward(fake: bool, x: Tensor, weight: Tensor) -> Tensor:
+    call = Call(x, weight, fake=fake)
+    _check(x, weight)
+    out = _empty_like(call, x)
+    if call.has_work(x):
+        call.backend.depthwise_conv(call.native(x), call.native(weight), out)
+    return out.to(x.dtype)
+
+
+def _backward(
+    fake: bool, dout: Tensor, x: Tensor, weight: Tensor, need_x: bool, need_weight: bool
+) -> list[Tensor]:
+    call = Call(dout, x, weight, fake=fake)
+    _check(x, weight)
+    check_shapes(dout=(dout, x.shape))
+    dx = _empty_like(call, x) if need_x else None
+    per_sample = call.empty(x.shape[0], weight.numel()) if need_weight else None
+    if call.has_work(x):
+        call.backend.depthwise_conv_backward(
+            call.native(dout), call.native(x), call.native(weight), dx, per_sample
+        )
+    return call.returned(dx, None if per_sample is None else sum_samples(per_sample).view(weight.shape))
+
+
+_forward_op = define("depthwise_conv(Tensor x, Tensor weight) -> Tensor", _forward)
+_backward_op = define(
+    "depthwise_conv_backward(Tensor dout, Tensor x, Tensor weight, bool need_x, bool need_weight) -> Tensor[]",
+    _backward,
+)
+
+
+def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = _backward_op(dout, *ctx.saved_tensors, *ctx.needs_input_grad)
+    return needed_only(ctx, gradients)
+
+
+differentiate(_forward_op, lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _differentiate)
+
+
+def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
+    """Convolves each channel of `x`, padded by reflection, with its own kernel.
+
+    `x` is [N, C, H, W] or [C, H, W], and `weight` is [C, 1, K, K] with K odd. The result has x's
+    shape and dtype, and is channels-last if x is.
+    """
+    if x.ndim == 3:
+        return depthwise_conv(x[None], weight).squeeze(0)
+    if not kernels.supports(x.device):
+        _check(x, weight)
+        return reference.depthwise_conv(x, weight.to(x.dtype))
+    return _forward_op(x, weight)

@@ -1,0 +1,112 @@
+"""Registers operators with torch, and gives each call its back end, dtypes and memory."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unitfast import kernels
+from unitfast.checks import check_image, exact_dtype
+
+_library = torch.library.Library("unitfast", "DEF")
+
+
+class Call:
+    """One operator call. Under fake tensors it only allocates, so that an operator's
+    implementation is also its shape function."""
+
+    def __init__(self, *tensors: Tensor | None, fake: bool) -> None:
+        present = [tensor for tensor in tensors if tensor is not None]
+        self.fake = fake
+        self.device = present[0].device
+        self.exact = exact_dtype(*present)
+        self._like = present[0]
+        for tensor in present:
+            if tensor.device != self.device:
+                raise ValueError(f"all tensors must be on one device, got {self.device} and {tensor.device}")
+        self.backend = kernels.backend_for(self.device)
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Exact, unless `dtype` is what the user is to see: then in its native form."""
+        dtype = self.exact if dtype is None else self.native_dtype(dtype)
+        if self.fake:
+            return self._like.new_empty(shape, dtype=dtype)
+        return self.backend.empty(shape, dtype, self.device)
+
+    def native_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return self.backend.native_dtype(dtype, self.exact) if dtype.is_floating_point else dtype
+
+    def native(self, tensor: Any) -> Any:
+        """A tensor, or None, as the stages read it."""
+        if tensor is None or tensor.dtype == self.exact:
+            return tensor
+        return tensor.to(self.native_dtype(tensor.dtype))
+
+    def returned(self, *tensors: Tensor | None) -> list[Tensor]:
+        """Operators cannot return None, so an empty tensor stands for it."""
+        return [self.empty(0) if tensor is None else tensor for tensor in tensors]
+
+    def has_work(self, batch: Tensor) -> bool:
+        return not self.fake and len(batch) > 0
+
+    def passes(self, image: Tensor) -> Iterator[Callable[[Any], Any]]:
+        """Splits the batch. Each item cuts its images out of a tensor with N or B rows, or None."""
+        if not self.has_work(image):
+            return
+        images = len(image)
+        step = self.backend.images_per_pass(images, image.shape[2] * image.shape[3])
+        for first in range(0, images, step):
+
+            def cut(tensor: Any, first: int = first) -> Any:
+                if tensor is None or step >= images:
+                    return tensor
+                views = len(tensor) // images
+                return tensor[first * views : (first + step) * views]
+
+            yield cut
+
+
+def sum_samples(per_sample: Tensor) -> Tensor:
+    """Adds up the rows of [B, P]. On a CPU, torch.sum's order depends on the thread count."""
+    if not per_sample.is_cpu or per_sample.shape[0] == 0:
+        return per_sample.sum(0)
+    return per_sample.cumsum(0)[-1].clone()
+
+
+def check_batch(image: Tensor) -> None:
+    check_image(image)
+    if image.ndim != 4:
+        raise ValueError(f"the registered operators take [N, 3, H, W], got {tuple(image.shape)}")
+
+
+def check_shapes(**expected: tuple[Tensor | None, Sequence[int]]) -> None:
+    """The stages trust their shapes, so every tensor from outside passes here first."""
+    for name, (tensor, shape) in expected.items():
+        if tensor is not None and tensor.shape != tuple(shape):
+            raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
+
+
+def needed_only(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(
+        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=True)
+    )
+
+
+def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("unitfast's kernels have no second derivative: use unitfast.reference for that")
+
+
+def define(schema: str, run: Callable[..., Any]) -> Any:
+    """Registers `run(fake, *arguments)` as an operator and as its shape function."""
+    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
+    _library.impl(name, lambda *arguments: run(False, *arguments), "CompositeExplicitAutograd")
+    operator = getattr(torch.ops.unitfast, name).default
+    torch.library.register_fake(operator, lambda *arguments: run(True, *arguments), lib=_library)
+    if name.endswith("_backward"):
+        differentiate(operator, lambda ctx, inputs, output: None, _no_second_derivative)
+    return operator
+
+
+def differentiate(operator: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)

@@ -1,0 +1,113 @@
+"""The four pixel losses in one sweep, as an operator."""
+
+from typing import Any
+
+from torch import Tensor
+
+from unitfast import checks, kernels, reference
+from unitfast.interface import PIXEL_LOSSES
+from unitfast.ops.library import Call, check_batch, check_shapes, define, differentiate, needed_only
+
+
+def batch_mean(losses: Tensor) -> Tensor:
+    """From [N, 4] to [4]. An empty batch's losses are 0."""
+    return losses.mean(0) if losses.shape[0] else losses.sum(0)
+
+
+def _check(enhanced: Tensor, enhanced2: Tensor | None, t: Tensor | None, t2: Tensor | None) -> None:
+    check_shapes(enhanced2=(enhanced2, enhanced.shape), t=(t, enhanced.shape), t2=(t2, enhanced.shape))
+    if (t is None) != (t2 is None):
+        raise ValueError("the transmission loss needs both t and t2")
+
+
+def _forward(
+    fake: bool, enhanced: Tensor, enhanced2: Tensor | None, t: Tensor | None, t2: Tensor | None, alpha: float
+) -> tuple[Tensor, Tensor]:
+    call = Call(enhanced, enhanced2, t, t2, fake=fake)
+    check_batch(enhanced)
+    _check(enhanced, enhanced2, t, t2)
+    losses, colour = call.empty(enhanced.shape[0], 4), call.empty(enhanced.shape[0], 3)
+    if call.has_work(enhanced):
+        enhanced, enhanced2, t, t2 = map(call.native, (enhanced, enhanced2, t, t2))
+        call.backend.losses(enhanced, enhanced2, t, t2, alpha, losses, colour)
+    return losses, colour
+
+
+def _backward(
+    fake: bool,
+    dlosses: Tensor,
+    enhanced: Tensor,
+    enhanced2: Tensor | None,
+    t: Tensor | None,
+    t2: Tensor | None,
+    colour: Tensor,
+    alpha: float,
+) -> list[Tensor]:
+    call = Call(dlosses, enhanced, enhanced2, t, t2, colour, fake=fake)
+    check_batch(enhanced)
+    _check(enhanced, enhanced2, t, t2)
+    check_shapes(dlosses=(dlosses, (enhanced.shape[0], 4)), colour=(colour, (enhanced.shape[0], 3)))
+
+    def gradient_of(x: Any) -> Any:
+        return None if x is None else call.empty(*x.shape, dtype=x.dtype if x.is_floating_point() else None)
+
+    enhanced, enhanced2, t, t2 = map(call.native, (enhanced, enhanced2, t, t2))
+    denhanced, denhanced2, dt, dt2 = map(gradient_of, (enhanced, enhanced2, t, t2))
+    if call.has_work(enhanced):
+        call.backend.losses_backward(
+            dlosses, enhanced, enhanced2, t, t2, alpha, colour, denhanced, denhanced2, dt, dt2
+        )
+    return call.returned(denhanced, denhanced2, dt, dt2)
+
+
+_MAPS = "Tensor enhanced, Tensor? enhanced2, Tensor? t, Tensor? t2"
+_forward_op = define(f"unit_losses({_MAPS}, float alpha) -> (Tensor, Tensor)", _forward)
+_backward_op = define(
+    f"unit_losses_backward(Tensor dlosses, {_MAPS}, Tensor colour, float alpha) -> Tensor[]", _backward
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *maps, ctx.alpha = inputs
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*maps, output[1])
+
+
+def _differentiate(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    gradients = [*_backward_op(dlosses, *ctx.saved_tensors, ctx.alpha), None]
+    return needed_only(ctx, gradients)
+
+
+differentiate(_forward_op, _save, _differentiate)
+
+
+def unit_losses(
+    enhanced: Tensor,
+    *,
+    enhanced2: Tensor | None = None,
+    t: Tensor | None = None,
+    t2: Tensor | None = None,
+    alpha: float = 0.9,
+) -> dict[str, Tensor]:
+    """The unweighted `loss_sp`, `loss_tv` and `loss_cc`, and with `t` and `t2`, `loss_t`.
+
+    All tensors have one shape, [N, 3, H, W] or [3, H, W]. `enhanced` and `enhanced2` are the two
+    views before the clamp; the second adds only to `loss_sp`.
+    """
+    maps = {"enhanced": enhanced, "enhanced2": enhanced2, "t": t, "t2": t2}
+    given = {name: x for name, x in maps.items() if x is not None}
+    for name, x in given.items():
+        checks.check_image(x, name)
+    _check(enhanced, enhanced2, t, t2)
+    if not kernels.supports(enhanced.device):
+        exact = checks.exact_dtype(*given.values())
+        return reference.unit_losses(
+            **{name: checks.as_float(x, exact) for name, x in given.items()}, alpha=alpha
+        )
+    batches = [x if x is None or x.ndim == 4 else x[None] for x in maps.values()]
+    values = batch_mean(_forward_op(*batches, alpha)[0]).unbind()
+    return {
+        f"loss_{name}": value
+        for name, value in zip(PIXEL_LOSSES, values, strict=True)
+        if name != "t" or t is not None
+    }

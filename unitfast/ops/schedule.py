@@ -1,0 +1,232 @@
+"""The order of the stages, forward and backward, for every back end.
+
+Forward keeps the activations that are costly to make: the second stem's, each block's large
+depthwise convolution and sum, and the head's. Backward makes the others again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Cotangents, Gradient, Scene
+from unitfast.ops.library import Call
+
+
+class Layer(NamedTuple):
+    weight: Tensor
+    gamma: Tensor
+    beta: Tensor
+
+
+class Block(NamedTuple):
+    first: Layer
+    large: Layer
+    small: Layer
+    last: Layer
+    norm: Layer  # has no convolution; its `weight` is `gamma` again
+
+
+class Network(NamedTuple):
+    """The parameters, or their gradients."""
+
+    image_stem: Layer
+    stem: Layer
+    blocks: list[Block]
+    head: Layer
+    tail_weight: Tensor
+    tail_bias: Tensor
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> "Network":
+        """From the tensors in state-dict order."""
+
+        def layer(at: int) -> Layer:
+            return Layer(*tensors[at : at + 3])
+
+        blocks = [
+            Block(
+                layer(at),
+                layer(at + 3),
+                layer(at + 6),
+                layer(at + 9),
+                Layer(tensors[at + 12], *tensors[at + 12 : at + 14]),
+            )
+            for at in range(6, len(tensors) - 5, 14)
+        ]
+        return cls(layer(0), layer(3), blocks, layer(len(tensors) - 5), *tensors[-2:])
+
+
+def _size(image: Tensor, reduction: int) -> tuple[int, int]:
+    return (image.shape[2] + reduction - 1) // reduction, (image.shape[3] + reduction - 1) // reduction
+
+
+def kept_shapes(image: Tensor, network: Network, views: int) -> list[tuple[int, ...]]:
+    """`raw` then `stats` for each kept activation, in the order they are made."""
+    samples, channels = image.shape[0] * views, network.stem.gamma.shape[0]
+    height, width = _size(image, 4)
+    sizes = [(height, width)] * (1 + 2 * len(network.blocks)) + [(2 * height, 2 * width)]
+    return [
+        shape for size in sizes for shape in ((samples, *size, channels), (samples, STATISTICS, channels))
+    ]
+
+
+class Schedule:
+    """One pass over some images. `kept` is empty when no gradient is needed."""
+
+    def __init__(
+        self,
+        call: Call,
+        network: Network,
+        scene: Scene,
+        views: int,
+        precision: torch.dtype,
+        kept: Sequence[Tensor],
+    ) -> None:
+        self.call, self.stages, self.network, self.scene = call, call.backend, network, scene
+        self.samples, self.precision, self.kept = len(scene.image) * views, precision, kept
+        self.size = _size(scene.image, 4)
+
+    def _fresh(self, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
+        channels = layer.gamma.shape[0]
+        raw = self.call.empty(*(raw_shape or (self.samples, *self.size)), channels, dtype=self.precision)
+        return Activation(
+            raw, self.call.empty(self.samples, STATISTICS, channels), layer.gamma, layer.beta, relu
+        )
+
+    def _kept(self, index: int, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
+        if not self.kept:
+            return self._fresh(layer, relu, raw_shape)
+        return Activation(self.kept[2 * index], self.kept[2 * index + 1], layer.gamma, layer.beta, relu)
+
+    def _block_input(self, index: int) -> Activation:
+        """Block `index`'s input; after the last block, the feature."""
+        return self._kept(
+            2 * index, self.network.blocks[index - 1].norm if index else self.network.stem, relu=index == 0
+        )
+
+    def _large(self, index: int) -> Activation:
+        return self._kept(2 * index + 1, self.network.blocks[index].large, relu=True)
+
+    def _head(self) -> Activation:
+        shape = (self.samples, 2 * self.size[0], 2 * self.size[1])
+        return self._kept(2 * len(self.network.blocks) + 1, self.network.head, True, shape)
+
+    def _run_image_stem(self) -> Activation:
+        layer, scene = self.network.image_stem, self.scene
+        out = self._fresh(layer, True, (len(scene.image), *_size(scene.image, 2)))
+        self.stages.image_stem(scene.image, scene.light, scene.alpha, layer.weight, out)
+        return out
+
+    def _run_branch(
+        self, block: Block, x: Activation, large: Activation, large_is_kept: bool
+    ) -> tuple[Activation, Activation, Activation]:
+        first, small = self._fresh(block.first, True), self._fresh(block.small, True)
+        self.stages.pointwise(x, None, block.first.weight, first)
+        if large_is_kept:
+            self.stages.depthwise(first, [block.small.weight], [small])
+        else:
+            self.stages.depthwise(first, [block.large.weight, block.small.weight], [large, small])
+        last = self._fresh(block.last, False)
+        self.stages.pointwise(large, small, block.last.weight, last)
+        return first, small, last
+
+    def forward(
+        self,
+        enhanced: Tensor,
+        transmission: Tensor | None,
+        losses: Tensor | None,
+        colour: Tensor | None,
+        pooled: Tensor | None,
+        winners: Tensor | None,
+    ) -> None:
+        network, stages = self.network, self.stages
+        x = self._block_input(0)
+        stages.stem(self._run_image_stem(), network.stem.weight, x)
+        for index in range(len(network.blocks)):
+            x = self._run_block(index, x)
+        if pooled is not None and winners is not None:
+            stages.pool(x, pooled, winners)
+        head = self._head()
+        stages.head(x, network.head.weight, head)
+        stages.tail(
+            head, network.tail_weight, network.tail_bias, self.scene, enhanced, transmission, losses, colour
+        )
+
+    def _run_block(self, index: int, x: Activation) -> Activation:
+        last = self._run_branch(self.network.blocks[index], x, self._large(index), large_is_kept=False)[-1]
+        out = self._block_input(index + 1)
+        self.stages.residual(x, last, out)
+        return out
+
+    def _gradient(self, of: Activation, gradients: Layer, upstream: Tensor | None = None) -> Gradient:
+        if upstream is None:
+            upstream = self.call.empty(self.samples, *of.raw.shape[1:], dtype=self.precision)
+        correction = self.call.empty(self.samples, CORRECTIONS, of.raw.shape[3])
+        return Gradient(of, upstream, correction, gradients.gamma, gradients.beta)
+
+    def backward(
+        self,
+        cotangents: Cotangents,
+        transmission: Tensor,
+        colour: Tensor | None,
+        dpooled: Tensor | None,
+        winners: Tensor | None,
+        gradients: Network,
+        dimage: Tensor | None,
+        dlight: Tensor,
+    ) -> None:
+        """Writes `gradients` and `dimage`, and adds to `dlight`."""
+        network, stages, scene = self.network, self.stages, self.scene
+        dhead = self._gradient(self._head(), gradients.head)
+        stages.tail_backward(
+            cotangents,
+            scene,
+            transmission,
+            colour,
+            network.tail_weight,
+            gradients.tail_weight,
+            gradients.tail_bias,
+            dhead,
+            dimage,
+            dlight,
+        )
+        dx = self._gradient(self._block_input(len(network.blocks)), gradients.blocks[-1].norm)
+        stages.head_backward(dhead, network.head.weight, gradients.head.weight, dpooled, winners, dx)
+        del dhead
+        for index in reversed(range(len(network.blocks))):
+            dx = self._block_backward(index, dx, gradients)
+        dfirst = self._gradient(self._run_image_stem(), gradients.image_stem)
+        stages.stem_backward(dx, network.stem.weight, gradients.stem.weight, dfirst)
+        stages.image_stem_backward(
+            dfirst,
+            scene.image,
+            scene.light,
+            scene.alpha,
+            network.image_stem.weight,
+            gradients.image_stem.weight,
+            dimage,
+            dlight,
+        )
+
+    def _block_backward(self, index: int, dsum: Gradient, gradients: Network) -> Gradient:
+        stages, block, dblock = self.stages, self.network.blocks[index], gradients.blocks[index]
+        x, large = self._block_input(index), self._large(index)
+        first, small, last = self._run_branch(block, x, large, large_is_kept=True)
+
+        dlast = self._gradient(last, dblock.last, dsum.upstream)
+        stages.residual_backward(dsum, dlast)
+        dlarge = self._gradient(large, dblock.large)
+        dsmall = self._gradient(small, dblock.small, dlarge.upstream)
+        stages.pointwise_backward(dlast, block.last.weight, dblock.last.weight, None, dlarge, dsmall)
+        dfirst = self._gradient(first, dblock.first, last.raw)  # `last` is spent
+        stages.depthwise_backward(
+            [dlarge, dsmall],
+            [block.large.weight, block.small.weight],
+            [dblock.large.weight, dblock.small.weight],
+            dfirst,
+        )
+        dx = self._gradient(x, gradients.blocks[index - 1].norm if index else gradients.stem, dlarge.upstream)
+        stages.pointwise_backward(dfirst, block.first.weight, dblock.first.weight, dlast.upstream, dx, None)
+        return dx
