@@ -14,8 +14,6 @@ from setuptools.command.build_ext import build_ext
 class CMakeBuild(build_ext):
     def run(self):
         root = Path(__file__).parent.resolve()
-        in_place = self.inplace or self.editable_mode
-        package = (root if in_place else Path(self.build_lib).resolve()) / "unitfast"
         configure = [
             "--fresh",  # a cached path into an earlier isolated build environment is gone
             "-GNinja",
@@ -26,7 +24,10 @@ class CMakeBuild(build_ext):
         ]
         subprocess.run(["cmake", "-S", root, "-B", self.build_temp, *configure], check=True)
         subprocess.run(["cmake", "--build", self.build_temp], check=True)
-        subprocess.run(["cmake", "--install", self.build_temp, "--prefix", package, "--strip"], check=True)
+        # Into the source folder too: it shadows the installed package for a Python started there.
+        for base in (Path(self.build_lib).resolve(), root):
+            install = ["--install", self.build_temp, "--prefix", base / "unitfast", "--strip"]
+            subprocess.run(["cmake", *install], check=True)
 
 
 setup(

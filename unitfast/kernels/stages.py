@@ -153,7 +153,7 @@ class Backend(Protocol):
         losses: Tensor | None,
         colour: Tensor | None,
     ) -> None:
-        """Exact: `transmission` [B, 3, H, W], `losses` [N, 4] (t, sp, tv, cc) and J's mean `colour` [N, 3]."""
+        """Exact: `transmission` [B, 3, H, W], `losses` [N, 4] (t, sp, tv, cc) and mean `colour` [N, 3]."""
 
     def tail_backward(
         self,

@@ -15,7 +15,8 @@ def _check(x: Tensor, weight: Tensor) -> None:
     size = weight.shape[-1] if weight.ndim else 0
     if weight.shape != (x.shape[1], 1, size, size) or size % 2 == 0:
         raise ValueError(
-            f"weight must be [{x.shape[1]}, 1, K, K] with K odd, for x's {x.shape[1]} channels; got {tuple(weight.shape)}"
+            f"weight must be [{x.shape[1]}, 1, K, K] with K odd, for x's {x.shape[1]} channels; "
+            f"got {tuple(weight.shape)}"
         )
     if x.dtype not in FLOAT_DTYPES or weight.dtype not in FLOAT_DTYPES:
         raise ValueError(f"x and weight must be floating point, got {x.dtype} and {weight.dtype}")
@@ -54,7 +55,8 @@ def _backward(
 
 _forward_op = define("depthwise_conv(Tensor x, Tensor weight) -> Tensor", _forward)
 _backward_op = define(
-    "depthwise_conv_backward(Tensor dout, Tensor x, Tensor weight, bool need_x, bool need_weight) -> Tensor[]",
+    "depthwise_conv_backward(Tensor dout, Tensor x, Tensor weight, bool need_x, bool need_weight) "
+    "-> Tensor[]",
     _backward,
 )
 

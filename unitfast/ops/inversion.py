@@ -90,7 +90,8 @@ def koschmieder_inverse(image: Tensor, transmission: Tensor) -> Tensor:
     sizes = zip(reversed(transmission.shape), reversed(image.shape), strict=False)
     if transmission.ndim > image.ndim or any(size != 1 and size != full for size, full in sizes):
         raise ValueError(
-            f"transmission of shape {tuple(transmission.shape)} does not broadcast to the image's {tuple(image.shape)}"
+            f"transmission of shape {tuple(transmission.shape)} "
+            f"does not broadcast to the image's {tuple(image.shape)}"
         )
     if image.ndim == 3:
         return koschmieder_inverse(image[None], transmission).squeeze(0)

@@ -181,7 +181,8 @@ _forward_op = define(
 )
 _backward_op = define(
     "unit_network_backward(Tensor? denhanced, Tensor? dtransmission, Tensor? dlight, Tensor? dlosses, "
-    f"Tensor? dpooled, Tensor image, Tensor[] weights, Tensor[] saved, {_SETTINGS}, bool need_image) -> Tensor[]",
+    f"Tensor? dpooled, Tensor image, Tensor[] weights, Tensor[] saved, {_SETTINGS}, "
+    "bool need_image) -> Tensor[]",
     _backward,
 )
 

@@ -45,4 +45,4 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     lease = block[:size]  # lives exactly as long as the tensor's storage
     weakref.finalize(lease, _release, order, block).atexit = False
     storage = torch.from_numpy(lease).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape)
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
