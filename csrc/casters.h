@@ -17,22 +17,33 @@ constexpr const char* kDtypeName = std::is_same_v<T, float>    ? "float32"
                                    : std::is_same_v<T, Index>  ? "int64"
                                                                : "uint8";
 
+// Made once: looking an attribute up by a fresh string costs more than a small stage.
+template <class T>
+struct TensorAccess {
+  static py::object name(const char* text) {
+    return py::reinterpret_steal<py::object>(PyUnicode_InternFromString(text));
+  }
+  py::object expected = py::module_::import("torch").attr(kDtypeName<T>);
+  py::object dtype = name("dtype"), is_cpu = name("is_cpu"), shape = name("shape"), stride = name("stride"),
+             data_ptr = name("data_ptr");
+};
+
 // No pointer is taken unless device, dtype and rank are right.
 template <class T, int Rank>
 bool read_tensor(py::handle tensor, View<T, Rank>& view) {
-  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<py::object> storage;
-  const auto& dtype =
-      storage.call_once_and_store_result([] { return py::module_::import("torch").attr(kDtypeName<T>); })
-          .get_stored();
-  if (tensor.is_none() || !dtype.is(tensor.attr("dtype")) || !tensor.attr("is_cpu").cast<bool>())
+  PYBIND11_CONSTINIT static py::gil_safe_call_once_and_store<TensorAccess<T>> storage;
+  const TensorAccess<T>& access =
+      storage.call_once_and_store_result([] { return TensorAccess<T>{}; }).get_stored();
+  const auto get = [&](py::handle name) -> py::object { return tensor.attr(name); };
+  if (tensor.is_none() || !access.expected.is(get(access.dtype)) || get(access.is_cpu).ptr() != Py_True)
     return false;
-  const py::tuple size = tensor.attr("shape"), stride = tensor.attr("stride")();
+  const py::tuple size = get(access.shape), stride = get(access.stride)();
   if (size.size() != Rank) return false;
   for (int axis = 0; axis < Rank; ++axis) {
-    view.size[axis] = size[axis].cast<Index>();
-    view.stride[axis] = stride[axis].cast<Index>();
+    view.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(size.ptr(), axis));
+    view.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(stride.ptr(), axis));
   }
-  view.data = reinterpret_cast<T*>(tensor.attr("data_ptr")().cast<std::uintptr_t>());
+  view.data = static_cast<T*>(PyLong_AsVoidPtr(get(access.data_ptr)().ptr()));
   return true;
 }
 

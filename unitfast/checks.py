@@ -43,7 +43,7 @@ def check_range(lowest: float, highest: float) -> None:
 
 def exact_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype of A, t, the inversion and all reductions: never less than float32."""
-    return torch.float64 if any(tensor.dtype == torch.float64 for tensor in tensors) else torch.float32
+    return torch.float64 if torch.float64 in [tensor.dtype for tensor in tensors] else torch.float32
 
 
 def as_float(image: Tensor, dtype: torch.dtype) -> Tensor:

@@ -42,7 +42,10 @@ struct Window {
 template <class T>
 __attribute__((noinline, flatten)) void convolve_strip(const std::vector<Window<T>>& windows, Index width,
                                                        Vec<T>* out) {
+  Lookahead& ahead = lookahead();
+  const Index lines = windows.size() * windows[0].size * kWindowOutputs / kProductsPerLine;
   for (Index x = 0; x < width; x += kWindowOutputs) {
+    ahead.fetch(lines);
     Vec<T> sums[kWindowOutputs];
     unroll<kWindowOutputs>([&](auto j) { sums[j] = Vec<T>{}; });
     for (const Window<T>& window : windows) correlate(sums, window.input + x, window.taps, window.size);
@@ -239,6 +242,7 @@ inline void fill_strip(Vec<T>* strip, Index width, F value) {
 template <class T>
 auto strip_reader(const Activation<T>& x) {
   return [&x](Index b, Index c, Index y, Vec<T>* strip) {
+    if (c == 0) x.stream(b, y * x.width(), x.width());
     fill_strip<T>(strip, x.width(), x.activated(x.pixel(b, y * x.width()), b, c));
   };
 }
@@ -253,6 +257,7 @@ void depthwise(int threads, Activation<T> x, std::vector<View<T, 4>> weights,
   conv.forward(threads, bands, strip_reader(x),
                [&](Index branch, const Band& band, Index b, Index c, Index y, const Vec<T>* strip) {
                  if (y == band.first_row && c == 0) partials[branch].start(band);
+                 if (c == 0) outs[branch].stream(b, y * x.width(), x.width());
                  outs[branch].write(outs[branch].raw.at(b, y), c, 0, x.width(), partials[branch][band.index],
                                     [&](Index i) { return strip[i]; });
                });
@@ -270,11 +275,13 @@ void depthwise_backward(int threads, std::vector<Gradient<T>> dzs, std::vector<V
   conv.backward(
       threads, bands, strip_reader(x),
       [&](Index branch, Index b, Index c, Index y, Vec<T>* strip) {
+        if (c == 0) dzs[branch].stream(b, y * width, width);
         fill_strip<T>(strip, width, dzs[branch].corrected(dzs[branch].run(b, y * width), c));
       },
       true,
       [&](const Band& band, Index b, Index c, Index y, const Vec<T>* gradient, const Vec<T>* input) {
         if (y == band.first_row && c == 0) partials.start(band);
+        if (c == 0) dx.stream(b, y * width, width, false);
         dx.write(dx.run(b, y * width), c, 0, width, partials[band.index],
                  [=, floor = x.floor()](Index i) { return input[i] <= floor ? Vec<T>{} : gradient[i]; });
       },

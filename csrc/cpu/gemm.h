@@ -53,7 +53,8 @@ struct Product {
 
 template <class T, int Rows, int Vectors>
 __attribute__((noinline, flatten)) void product_tiles(const Product<T>& product, const Target<T>& target,
-                                                      Index first_row, Index end_row, Index column) {
+                                                      Index first_row, Index end_row, Index column,
+                                                      Lookahead& ahead) {
   constexpr int L = kLanes<T>;
   const Index row_step = product.left[0].row_step, left_step = product.left[0].depth_step;
   const Index right_step = product.right[0].depth_step;
@@ -65,6 +66,7 @@ __attribute__((noinline, flatten)) void product_tiles(const Product<T>& product,
     };
     each([&](auto i, auto j) { tile[i][j] = Vec<T>{}; });
     for (int term = 0; term < product.terms; ++term) {
+      ahead.fetch(product.depth * Rows * Vectors / kProductsPerLine);
       const T* a = product.left[term].data + row * row_step;
       const T* b = product.right[term].data + panel;
       for (Index k = product.depth; k > 0; --k, a += left_step, b += right_step) {
@@ -97,16 +99,25 @@ __attribute__((noinline, flatten)) void product_tiles(const Product<T>& product,
 template <class T>
 void Product<T>::into(const Target<T>& target) const {
   constexpr Index block = 8 * kTileRows;  // left rows that stay in L1 across the panels
-  for (Index first = 0; first < rows; first += block) {
-    const Index end = std::min(first + block, rows), spare = (end - first) % kTileRows;
+  Lookahead& ahead = lookahead();
+  for (Index first = 0, end; first < rows; first = end) {
+    end = rows - first < block + kTileRows ? rows : first + block;
+    // A short tile cannot hide the multiply-add's latency, so the last two share the remainder.
+    const Index whole =
+        (end - first) % kTileRows ? std::max(end - (end - first) % kTileRows - kTileRows, first) : end;
+    const Index middle = end - whole > kTileRows ? (whole + end) / 2 : whole;
     for (Index column = 0; column < columns; column += kPanel<T>) {
-      with_constant<kTileVectors>(std::min(columns - column, kPanel<T>) / kLanes<T>, [&](auto vectors) {
-        constexpr int V = decltype(vectors)::value;
-        product_tiles<T, kTileRows, V>(*this, target, first, end - spare, column);
-        with_constant<kTileRows - 1>(spare, [&](auto count) {
-          product_tiles<T, decltype(count)::value, V>(*this, target, end - spare, end, column);
+      const auto tiles = [&](Index from, Index to) {
+        with_constant<kTileVectors>(std::min(columns - column, kPanel<T>) / kLanes<T>, [&](auto vectors) {
+          with_constant<kTileRows>(std::min<Index>(to - from, kTileRows), [&](auto count) {
+            product_tiles<T, decltype(count)::value, decltype(vectors)::value>(*this, target, from, to,
+                                                                               column, ahead);
+          });
         });
-      });
+      };
+      tiles(first, whole);
+      tiles(whole, middle);
+      tiles(middle, end);
     }
   }
 }

@@ -17,9 +17,9 @@ Taps<T> interleaved_taps(T* buffer, Index width, Index channels) {
 template <class T>
 void upsample_row(const Taps<T> taps, Index C, T* out) {
   taps.extend(C);
-  for_columns<T>(taps.n, C, [&](Index c, Index i, Index end) {
+  for_columns<T>(taps.n, C, [&](Index c, Index i, auto run) {
     Vec<T> s0 = taps.even(i - 1, c), s1 = taps.odd(i, c), s2 = taps.even(i, c);
-    for (; i < end; ++i) {
+    for (Index k = 0; k < run; ++k, ++i) {
       const Vec<T> s3 = taps.odd(i + 1, c), s4 = taps.even(i + 1, c);
       store(out + 2 * i * C + c, blur(s0, s1, s2, s3));
       store(out + (2 * i + 1) * C + c, blur(s1, s2, s3, s4));
@@ -55,9 +55,9 @@ void head(int threads, Activation<T> x, View<T, 4> weight, Activation<T> out) {
       T* moments = partials.start(band);
       for (Index y = band.first_row; y < band.end_row; ++y) {
         const auto rows = blur_rows<T>(mixed, band.image, y);
-        T* to = out.raw.at(band.image, y);
-        for_columns<T>(2 * width, C, [&](Index c, Index first, Index end) {
-          out.write(to, c, first, end, moments, [&](Index i) { return blur_at(rows, i * C + c); });
+        T* to = out.stream(band.image, y * 2 * width, 2 * width);
+        for_columns<T>(2 * width, C, [&](Index c, Index first, auto run) {
+          out.write(to, c, first, run, moments, [&](Index i) { return blur_at(rows, i * C + c); });
         });
       }
     }
@@ -70,11 +70,11 @@ constexpr Index kBlurMargin = 4;
 
 template <class T>
 void upsample_row_backward(const std::array<const T*, 4> rows, Index C, const Taps<T> taps) {
-  for_columns<T>(taps.n + 2, C, [&](Index c, Index first, Index end) {
+  for_columns<T, 16>(taps.n + 2, C, [&](Index c, Index first, Index run) {
     const auto d = [&](Index x) { return blur_at(rows, (x + kBlurMargin) * C + c); };
     Index i = first - 1;
     Vec<T> d1 = d(2 * i - 1), d2 = d(2 * i), d3 = d(2 * i + 1), odd = blur(d(2 * i - 2), d1, d2, d3);
-    for (; i < end - 1; ++i) {
+    for (Index k = 0; k < run; ++k, ++i) {
       const Vec<T> d4 = d(2 * i + 2), d5 = d(2 * i + 3);
       store(taps(2, i) + c, odd);
       store(taps(1, i) + c, blur(d1, d2, d3, d4));

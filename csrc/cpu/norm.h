@@ -16,13 +16,15 @@ constexpr double kEpsilon = 1e-5;
 enum Statistic { kScale, kShift, kCentre, kInverseStd, kMean };
 enum Correction { kOfUpstream, kOfRaw, kConstant };
 
-// body(channel, first, end) for each vector of channels over short runs of pixels: per-channel
-// constants and sums stay in registers, while memory is still read nearly in order.
-template <class T, class F>
+// body(channel, first, count) for each vector of channels over short runs of pixels: per-channel
+// constants and sums stay in registers, while memory is still read nearly in order. Whole runs
+// get their own copy of the body, with a constant length that unrolls.
+template <class T, Index Run = 8, class F>
 inline __attribute__((always_inline)) void for_columns(Index pixels, Index channels, F&& body) {
-  constexpr Index run = 16;
-  for (Index first = 0; first < pixels; first += run)
-    for (Index c = 0; c < channels; c += kLanes<T>) body(c, first, std::min(first + run, pixels));
+  Index first = 0;
+  for (; first + Run <= pixels; first += Run)
+    for (Index c = 0; c < channels; c += kLanes<T>) body(c, first, std::integral_constant<Index, Run>{});
+  for (Index c = 0; c < channels && first < pixels; c += kLanes<T>) body(c, first, pixels - first);
 }
 
 template <class T>
@@ -40,6 +42,9 @@ struct Activation {
   // Views that share one raw image.
   Index views() const { return batch() / raw.size[0]; }
   T* pixel(Index b, Index index) const { return raw.at(b / views()) + index * channels(); }
+  T* stream(Index b, Index first, Index count) const {
+    return lookahead().stream(pixel(b, first), count * channels());
+  }
   T floor() const { return relu ? 0 : -std::numeric_limits<T>::infinity(); }
 
   // reader(x): channels c.. of pixel `first + x`, normalised but not yet rectified.
@@ -58,11 +63,12 @@ struct Activation {
     };
   }
 
-  void read(Index b, Index first, Index count, T* to) const {
+  __attribute__((flatten)) void read(Index b, Index first, Index count, T* to) const {
     const Index C = channels();
-    const T* from = pixel(b, first);
-    for_columns<T>(count, C, [&](Index c, Index x, Index end) {
-      for (const auto value = activated(from, b, c); x < end; ++x) store(to + x * C + c, value(x));
+    const T* from = stream(b, first, count);
+    for_columns<T>(count, C, [&](Index c, Index start, auto run) {
+      const auto value = activated(from + start * C, b, c);
+      for (Index x = 0; x < run; ++x) store(to + (start + x) * C + c, value(x));
     });
   }
 
@@ -91,12 +97,13 @@ struct Activation {
     for (Index b = 0; b < batch(); ++b) normalise(b, moments.totals(b).data());
   }
 
-  // Stores value(x) to channels c.. of `to` for x in first..end, and adds up its moments.
+  // Stores value(x) to channels c.. of `to` for `count` pixels from `first`, and adds up its moments.
   template <class F>
-  void write(T* to, Index c, Index first, Index end, T* moments, F&& value) const {
+  __attribute__((always_inline)) void write(T* to, Index c, Index first, Index count, T* moments,
+                                            F&& value) const {
     const Index C = channels();
     Vec<T> sum{}, squares{};
-    for (Index x = first; x < end; ++x) {
+    for (Index i = 0, x = first; i < count; ++i, ++x) {
       const Vec<T> z = value(x);
       store(to + x * C + c, z);
       sum += z;
@@ -124,6 +131,13 @@ struct Gradient {
     return {b, of.pixel(b, first), upstream.at(b) + first * of.channels()};
   }
 
+  Run stream(Index b, Index first, Index count, bool with_raw = true) const {
+    const Run at = run(b, first);
+    if (with_raw) of.stream(b, first, count);
+    lookahead().stream(at.upstream, count * of.channels());
+    return at;
+  }
+
   // reader(x): the gradient of the raw activation, for channels c.. of the run's pixel x.
   auto corrected(const Run& run, Index c) const {
     const auto factor = [&](Correction which) { return load(correction.at(run.b, which) + c); };
@@ -132,22 +146,24 @@ struct Gradient {
             r = factor(kConstant)](Index x) { return p * load(g + x * step) + (q * load(z + x * step) + r); };
   }
 
-  void read(Index b, Index first, Index count, T* to, bool add = false) const {
+  __attribute__((flatten)) void read(Index b, Index first, Index count, T* to, bool add = false) const {
     const Index C = of.channels();
-    const Run from = run(b, first);
-    for_columns<T>(count, C, [&](Index c, Index x, Index end) {
-      for (const auto dz = corrected(from, c); x < end; ++x)
+    const Run from = stream(b, first, count, !add);
+    for_columns<T>(count, C, [&](Index c, Index start, auto run) {
+      const auto dz = corrected(from, c);
+      for (Index i = 0, x = start; i < run; ++i, ++x)
         store(to + x * C + c, add ? dz(x) + load(to + x * C + c) : dz(x));
     });
   }
 
   // Stores value(x) as the upstream gradient of channels c.., and adds up [sum, sum * (z - centre)].
   template <class F>
-  void write(const Run& to, Index c, Index first, Index end, T* sums, F&& value) const {
+  __attribute__((always_inline)) void write(const Run& to, Index c, Index first, Index count, T* sums,
+                                            F&& value) const {
     const Index C = of.channels();
     const Vec<T> centre = load(of.stats.at(to.b, kCentre) + c);
     Vec<T> sum{}, moment{};
-    for (Index x = first; x < end; ++x) {
+    for (Index i = 0, x = first; i < count; ++i, ++x) {
       const Vec<T> g = value(x);
       store(to.upstream + x * C + c, g);
       sum += g;
@@ -158,12 +174,13 @@ struct Gradient {
   }
 
   // The same for a run of gradients of the activated values, which pass back through the ReLU.
-  void write(Index b, Index first, Index count, const T* gradient, const T* activated, T* sums) const {
+  __attribute__((flatten)) void write(Index b, Index first, Index count, const T* gradient,
+                                      const T* activated, T* sums) const {
     const Index C = of.channels();
-    const Run to = run(b, first);
+    const Run to = stream(b, first, count, false);
     const T floor = of.floor();
-    for_columns<T>(count, C, [&](Index c, Index x0, Index end) {
-      write(to, c, x0, end, sums, [&](Index x) {
+    for_columns<T>(count, C, [&](Index c, Index start, auto run) {
+      write(to, c, start, run, sums, [&](Index x) {
         const Vec<T> g = load(gradient + x * C + c);
         return load(activated + x * C + c) <= floor ? Vec<T>{} : g;
       });

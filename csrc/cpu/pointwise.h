@@ -10,11 +10,11 @@ template <class T>
 void read_sum(const Activation<T>& x, const Activation<T>* other, Index b, Index first, Index count, T* to) {
   if (!other) return x.read(b, first, count, to);
   const Index C = x.channels();
-  const T *from = x.pixel(b, first), *other_from = other->pixel(b, first);
+  const T *from = x.stream(b, first, count), *other_from = other->stream(b, first, count);
   const Vec<T> floor = splat(x.floor());
-  for_columns<T>(count, C, [&](Index c, Index i, Index end) {
+  for_columns<T>(count, C, [&](Index c, Index start, auto run) {
     const auto one = x.normalised(from, b, c), two = other->normalised(other_from, b, c);
-    for (; i < end; ++i) store(to + i * C + c, at_least(one(i) + two(i), floor));
+    for (Index k = 0, i = start; k < run; ++k, ++i) store(to + i * C + c, at_least(one(i) + two(i), floor));
   });
 }
 
@@ -34,7 +34,7 @@ void pointwise(int threads, Activation<T> x, std::optional<Activation<T>> other,
         read_sum<T>(x, other ? &*other : nullptr, band.image, first, count, input);
         Product<T>(count, C, C)
             .add({input, C, 1}, packed.from(0))
-            .into({out.pixel(band.image, first), C, 0, moments});
+            .into({out.stream(band.image, first, count), C, 0, moments});
       });
     }
   });
@@ -60,7 +60,8 @@ void pointwise_backward(int threads, Gradient<T> dz, View<T, 4> weight, View<T, 
         read_sum<T>(x, dother ? &dother->of : nullptr, b, first, count, input);
         dz.read(b, first, count, gradient);
         add_weight_gradient<T>(weight_sums, C, C, count, {input, 1, C}, gradient);
-        if (shortcut) std::copy_n(shortcut->at(b) + first * C, count * C, &dinput[0]);
+        if (shortcut)
+          std::copy_n(lookahead().stream(shortcut->at(b) + first * C, count * C), count * C, &dinput[0]);
         Product<T>(count, C, C)
             .add({gradient, C, 1}, packed.from(0))
             .into({dinput, C, T(shortcut.has_value())});

@@ -15,10 +15,10 @@ void residual(int threads, Activation<T> x, Activation<T> branch, Activation<T> 
                   count = band.end_row * x.width() - first;
       const T *from = x.pixel(b, first), *branch_from = branch.pixel(b, first);
       T *to = out.pixel(b, first), *moments = partials.start(band);
-      for_columns<T>(count, x.channels(), [&](Index c, Index start, Index end) {
+      for_columns<T>(count, x.channels(), [&](Index c, Index start, auto run) {
         const auto shortcut = x.activated(from, b, c);
         const auto change = branch.normalised(branch_from, b, c);
-        out.write(to, c, start, end, moments, [&](Index i) { return shortcut(i) + change(i); });
+        out.write(to, c, start, run, moments, [&](Index i) { return shortcut(i) + change(i); });
       });
     }
   });
@@ -35,8 +35,8 @@ void residual_backward(int threads, Gradient<T> dsum, Gradient<T> dbranch) {
       const Index first = band.first_row * z.width(), count = band.end_row * z.width() - first;
       const auto from = dsum.run(band.image, first), to = dbranch.run(band.image, first);
       T* sums = partials.start(band);
-      for_columns<T>(count, z.channels(), [&](Index c, Index start, Index end) {
-        dbranch.write(to, c, start, end, sums, dsum.corrected(from, c));
+      for_columns<T>(count, z.channels(), [&](Index c, Index start, auto run) {
+        dbranch.write(to, c, start, run, sums, dsum.corrected(from, c));
       });
     }
   });

@@ -37,7 +37,7 @@ template <class T>
 __attribute__((flatten)) void read_transposed(const Activation<T>& x, Index b, Index y, T* to) {
   constexpr int L = kLanes<T>;
   const Index C = x.channels(), width = x.width();
-  const T* from = x.pixel(b, y * width);
+  const T* from = x.stream(b, y * width, width);
   for (Index first = 0; first < width; first += L) {
     T* panel = to + first / kPanel<T> * kPanel<T> * C + first % kPanel<T>;
     for (Index c = 0; c < C; c += L) {

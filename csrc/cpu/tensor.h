@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "simd.h"
+#include "lookahead.h"
 
 namespace unitfast {
 

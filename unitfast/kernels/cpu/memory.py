@@ -3,6 +3,7 @@ can take as long as the kernels that fill them."""
 
 import math
 import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,22 +13,23 @@ from torch import Tensor
 _SMALLEST = 1 << 17
 _MOST_IDLE = 1 << 30
 _ALIGNMENT = 64
+_CPU = torch.device("cpu")
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 # Idle blocks by log2 of their size. Pages past a tensor's end are never touched, so rounding up
-# costs address space only. No lock: a finaliser can run anywhere, and list operations are atomic.
-_idle: list[list[np.ndarray]] = [[] for _ in range(64)]
+# costs address space only. No lock: a finaliser can run anywhere, and each step is atomic.
+_idle: defaultdict[int, list[np.ndarray]] = defaultdict(list)
 
 
 def empty_cache() -> None:
     """Returns the CPU kernels' idle buffers, at most 1 GiB, to the system."""
-    for blocks in _idle:
-        blocks.clear()
+    _idle.clear()
 
 
 def _release(order: int, block: np.ndarray) -> None:
     if block.size > _MOST_IDLE:
         return
-    if block.size + sum(len(blocks) << size for size, blocks in enumerate(_idle) if blocks) > _MOST_IDLE:
+    if block.size + sum(len(blocks) << size for size, blocks in list(_idle.items())) > _MOST_IDLE:
         empty_cache()
     _idle[order].append(block)
 
@@ -35,14 +37,15 @@ def _release(order: int, block: np.ndarray) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
-        return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.empty(shape, dtype=dtype, device=_CPU)
     order = (size - 1).bit_length()
     try:
         block = _idle[order].pop()
     except IndexError:
         block = np.empty((1 << order) + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages
         block = block[-block.ctypes.data % _ALIGNMENT :][: 1 << order]
-    lease = block[:size]  # lives exactly as long as the tensor's storage
+    lease: np.ndarray = np.ndarray(
+        shape, _NUMPY_DTYPES[dtype], block
+    )  # lives as long as the tensor's storage
     weakref.finalize(lease, _release, order, block).atexit = False
-    storage = torch.from_numpy(lease).untyped_storage()
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage).resize_(shape)
+    return torch.from_numpy(lease)
