@@ -1,6 +1,7 @@
 """Prints, for each benchmark group, how ours compares with its fastest peer in the same run.
 
-A benchmark's `variant` parameter is "ours", "limit" (work that bounds ours from below), or a peer.
+A benchmark's `variant` parameter is "ours", "limit" (ours' arithmetic or traffic at the machine's best
+rate), or a peer.
 """
 
 import os
@@ -39,7 +40,8 @@ def pytest_terminal_summary(terminalreporter, config):
         ours, limit = medians.pop("ours", None), medians.pop("limit", None)
         if ours and medians:
             peer = min(medians, key=medians.get)
-            line = f"{group}: {ours:.1f} ms, {medians[peer] / ours:.1f}x faster than {peer} ({medians[peer]:.1f} ms)"
-            terminalreporter.write_line(
-                line + (f", {ours / limit:.1f}x the limit ({limit:.1f} ms)" if limit else "")
-            )
+            line = f"{group}: {ours:.1f} ms, {medians[peer] / ours:.1f}x faster than {peer}"
+            line += f" ({medians[peer]:.1f} ms)"
+            if limit:
+                line += f", {ours / limit:.1f}x the limit ({limit:.1f} ms)"
+            terminalreporter.write_line(line)

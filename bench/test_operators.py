@@ -22,14 +22,8 @@ def forward_and_backward(variant, name, inputs, call=lambda operator, *inputs: o
 
 
 def traffic_of(reads, writes):
-    """Reads and writes that many image batches once each, with next to no arithmetic."""
-    sources, targets = torch.rand(reads, *IMAGES), torch.rand(writes, *IMAGES)
-
-    def work():
-        targets.copy_(sources[:writes])
-        sources[writes:].sum()
-
-    return work
+    """Moves that many image batches at the memory's best rate, which is that of a plain read."""
+    return torch.rand(reads + writes, *IMAGES).sum
 
 
 @pytest.mark.parametrize("variant", [*VARIANTS, "limit"])

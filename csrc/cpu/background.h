@@ -10,6 +10,15 @@ namespace unitfast {
 constexpr Index kImageBandPixels = 4096;
 enum Survey { kContentPixels, kLowest, kHighest };
 
+// Whether to write a contiguous result past the cache: it is large, and its rows are whole lines.
+template <class T>
+bool worth_streaming(const View<T, 4>& planes) {
+  constexpr Index line = 64, large_plane = 1 << 20;
+  const Index row = planes.size[3] * sizeof(T);
+  return row % line == 0 && reinterpret_cast<std::uintptr_t>(planes.data) % line == 0 &&
+         row * planes.size[2] >= large_plane;
+}
+
 // Reads the three channels of image rows.
 template <class T>
 class ColourRows {

@@ -150,14 +150,15 @@ void losses(int threads, Planes<T> enhanced, std::optional<Planes<T>> enhanced2,
 
 template <class T>
 __attribute__((flatten)) void write_loss_gradients(const LossGradient<T> gradient, const LossRows<T> rows,
-                                                   Index width, T* denhanced, T* denhanced2, T* dt, T* dt2) {
+                                                   Index width, T* denhanced, T* denhanced2, T* dt, T* dt2,
+                                                   bool streaming) {
   sweep<T>(width, [&](auto at) {
-    at.store(denhanced, gradient.of_enhanced(rows, at));
-    if (rows.enhanced2) at.store(denhanced2, gradient.of_excess(at.load(rows.enhanced2)));
+    at.store_final(denhanced, gradient.of_enhanced(rows, at), streaming);
+    if (rows.enhanced2) at.store_final(denhanced2, gradient.of_excess(at.load(rows.enhanced2)), streaming);
     if (!rows.t) return;
     const auto both = gradient.of_transmissions(rows, at);
-    at.store(dt, both[0]);
-    at.store(dt2, both[1]);
+    at.store_final(dt, both[0], streaming);
+    at.store_final(dt2, both[1], streaming);
   });
 }
 
@@ -166,6 +167,8 @@ void losses_backward(int threads, View<T, 2> dlosses, Planes<T> enhanced, std::o
                      std::optional<Planes<T>> t, std::optional<Planes<T>> t2, T alpha, View<T, 2> colour,
                      View<T, 4> denhanced, Optional<T, 4> denhanced2, Optional<T, 4> dt, Optional<T, 4> dt2) {
   const LossScales scales(enhanced.height(), enhanced.width());
+  bool streaming = worth_streaming(denhanced);
+  for (const auto& other : {denhanced2, dt, dt2}) streaming &= !other || worth_streaming(*other);
   parallel(threads, Bands(enhanced.batch(), enhanced.height(), enhanced.width(), kImageBandPixels),
            [&](Share share) {
              const LossReader<T> rows(enhanced, enhanced2, t, t2);
@@ -178,10 +181,11 @@ void losses_backward(int threads, View<T, 2> dlosses, Planes<T> enhanced, std::o
                      return planes ? planes->at(n, c, y) : nullptr;
                    };
                    write_loss_gradients(gradient, rows(n, c, y), enhanced.width(), denhanced.at(n, c, y),
-                                        out(denhanced2), out(dt), out(dt2));
+                                        out(denhanced2), out(dt), out(dt2), streaming);
                  }
                }
              }
+             finish_streaming();
            });
 }
 

@@ -8,6 +8,10 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
 namespace unitfast {
 
 using Index = std::int64_t;
@@ -42,6 +46,24 @@ inline Vec<T> load(const T* from) {
 template <class T>
 inline void store(T* to, Vec<T> value) {
   *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;
+}
+
+// An aligned store that does not first read the line it overwrites, which saves a third of a
+// copy's traffic. Call finish_streaming before another thread may read. Arm cores do this unasked.
+template <class T>
+inline void store_streaming(T* to, Vec<T> value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(reinterpret_cast<float*>(to), (__m512)value);
+#elif defined(__AVX2__) && UNITFAST_VECTOR_BYTES == 32
+  _mm256_stream_ps(reinterpret_cast<float*>(to), (__m256)value);
+#else
+  store(to, value);
+#endif
+}
+inline void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 template <class T>
@@ -193,6 +215,10 @@ struct Place {
   void store(T* row, Vec<T> value) const {
     if (!Edge || x + kLanes<T> <= width) return unitfast::store(row + x, value);
     for (Index i = 0; x + i < width; ++i) row[x + i] = value[i];
+  }
+  // For results that this call never reads back.
+  void store_final(T* row, Vec<T> value, bool streaming) const {
+    streaming ? store_streaming(row + x, value) : store(row, value);
   }
   Vec<T> inside(Vec<T> value) const {
     if (!Edge) return value;

@@ -189,8 +189,8 @@ class Backend(Protocol):
         light: Tensor,
         dimage: Tensor | None,
         dtransmission: Tensor | None,
-        dlight: Tensor,
-    ) -> None: ...
+    ) -> None:
+        """`dimage` includes the gradient through A."""
 
     def losses(
         self,

@@ -9,7 +9,7 @@ from unitfast import checks, kernels, reference
 from unitfast.ops.library import Call, check_batch, check_shapes, define, differentiate, needed_only
 
 
-def _forward(fake: bool, image: Tensor, transmission: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(fake: bool, image: Tensor, transmission: Tensor) -> tuple[Tensor, Tensor]:
     call = Call(image, transmission, fake=fake)
     check_batch(image)
     check_shapes(transmission=(transmission, image.shape))
@@ -20,7 +20,7 @@ def _forward(fake: bool, image: Tensor, transmission: Tensor) -> tuple[Tensor, T
     for cut in call.passes(image):
         call.backend.background(cut(image), None, cut(light), cut(survey))
         call.backend.inversion(cut(image), cut(transmission), cut(light), cut(enhanced))
-    return enhanced.to(dtype), light, survey
+    return enhanced.to(dtype), light
 
 
 def _backward(
@@ -29,48 +29,40 @@ def _backward(
     image: Tensor,
     transmission: Tensor,
     light: Tensor,
-    survey: Tensor,
     need_image: bool,
     need_transmission: bool,
 ) -> list[Tensor]:
-    call = Call(denhanced, image, transmission, light, survey, fake=fake)
+    call = Call(denhanced, image, transmission, light, fake=fake)
     check_batch(image)
-    per_image = (image.shape[0], 3)
     check_shapes(
         denhanced=(denhanced, image.shape),
         transmission=(transmission, image.shape),
-        light=(light, per_image),
-        survey=(survey, per_image),
+        light=(light, (image.shape[0], 3)),
     )
     denhanced, image, transmission = map(call.native, (denhanced, image, transmission))
-    dimage = call.empty(*image.shape) if need_image else None
+    dimage = call.empty(*image.shape, dtype=image.dtype) if need_image else None
     dtransmission = call.empty(*image.shape, dtype=transmission.dtype) if need_transmission else None
-    dlight = call.empty(*per_image)
     for cut in call.passes(image):
         call.backend.inversion_backward(
-            *map(cut, (denhanced, image, transmission, light, dimage, dtransmission, dlight))
+            *map(cut, (denhanced, image, transmission, light, dimage, dtransmission))
         )
-        if dimage is not None:
-            call.backend.background_backward(cut(image), None, cut(survey), cut(dlight), cut(dimage))
     return call.returned(dimage, dtransmission)
 
 
-_forward_op = define(
-    "koschmieder_inverse(Tensor image, Tensor transmission) -> (Tensor, Tensor, Tensor)", _forward
-)
+_forward_op = define("koschmieder_inverse(Tensor image, Tensor transmission) -> (Tensor, Tensor)", _forward)
 _backward_op = define(
     "koschmieder_inverse_backward(Tensor denhanced, Tensor image, Tensor transmission, Tensor light, "
-    "Tensor survey, bool need_image, bool need_transmission) -> Tensor[]",
+    "bool need_image, bool need_transmission) -> Tensor[]",
     _backward,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(*inputs, *output[1:])
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs, output[1])
 
 
-def _differentiate(ctx: Any, denhanced: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, denhanced: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad)
     return needed_only(ctx, gradients)
 

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from unitfast import UnitModule, images
+from unitfast.cli import main
+from unitfast.cli.demo import draw_scene
+
+ORIENTATION, MAKE = 0x0112, 0x010F
+
+
+def picture(path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(0).integers(60, 200, (21, 34, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path, **options)
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+def enhance(*arguments):
+    return main(["enhance", *map(str, arguments)])
+
+
+def assert_holds(path, expected):
+    assert (images.read(path)[0] - 255 * expected).abs().max() <= 0.501
+
+
+def test_a_folder_tree(tmp_path, capsys):
+    image = picture(tmp_path / "in/dive 1/récif.PNG")
+    picture(tmp_path / "in/b.jpg")
+    (tmp_path / "in/notes.txt").write_text("not an image")
+    (tmp_path / "in/broken.jpg").write_text("not an image")
+    assert enhance(tmp_path / "in", "-o", tmp_path / "out") == 1
+    assert "broken.jpg" in capsys.readouterr().err
+    assert sorted(path.name for path in (tmp_path / "out").rglob("*.*")) == ["b.jpg", "récif.PNG"]
+    assert_holds(tmp_path / "out/dive 1/récif.PNG", UnitModule.pretrained()(image))
+
+
+def test_one_file_with_other_weights(tmp_path):
+    image, module = picture(tmp_path / "a.png"), UnitModule(init="official")
+    module.save_checkpoint(tmp_path / "w.safetensors")
+    assert enhance(tmp_path / "a.png", "-o", tmp_path / "b.png", "--weights", tmp_path / "w.safetensors") == 0
+    assert_holds(tmp_path / "b.png", module(image))
+
+
+def test_exif_rotation_is_applied_and_the_rest_kept(tmp_path):
+    exif = Image.Exif()
+    exif.update({ORIENTATION: 6, MAKE: "camera"})
+    picture(tmp_path / "a.jpg", exif=exif)
+    assert enhance(tmp_path / "a.jpg", "-o", tmp_path / "out") == 0
+    with Image.open(tmp_path / "out/a.jpg") as result:
+        assert (result.size, dict(result.getexif())) == ((21, 34), {MAKE: "camera"})
+
+
+def test_16_bits_are_scaled(tmp_path):
+    Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)).save(tmp_path / "a.png")
+    assert (images.read(tmp_path / "a.png")[0] == 100).all()
+
+
+def test_inputs_are_never_overwritten_or_taken_from_the_output(tmp_path, capsys):
+    picture(tmp_path / "a.png")
+    before = (tmp_path / "a.png").read_bytes()
+    for source in (tmp_path, tmp_path / "a.png"):
+        assert enhance(source, "-o", tmp_path) == 1
+        assert "overwrite an input" in capsys.readouterr().err
+    assert (tmp_path / "a.png").read_bytes() == before
+    assert [enhance(tmp_path, "-o", tmp_path / "out") for _ in range(2)] == [0, 0]
+    assert [path.name for path in (tmp_path / "out").rglob("*")] == ["a.png"]
+
+
+@pytest.mark.parametrize(("source", "message"), [("absent", "does not exist"), (".", "holds no images")])
+def test_nothing_to_do(tmp_path, capsys, source, message):
+    assert enhance(tmp_path / source, "-o", tmp_path / "out") == 1
+    assert message in capsys.readouterr().err
+
+
+def assert_restores_contrast(image):
+    with torch.no_grad():
+        enhanced = UnitModule.pretrained()(image)
+    assert enhanced.std((1, 2)).mean() > 1.3 * image.std((1, 2)).mean()
+    assert ((enhanced == 0) | (enhanced == 1)).float().mean() < 0.05
+
+
+def test_the_shipped_weights_on_the_drawn_scene():
+    assert_restores_contrast(draw_scene())
+
+
+def test_the_shipped_weights_on_a_real_frame(shared):
+    assert_restores_contrast(images.read(shared("data/fullres/uodd_004732_1920x1080.jpg"))[0] / 255)
+
+
+@pytest.mark.slow
+def test_demo(tmp_path, capsys):
+    assert main(["demo", "-o", str(tmp_path / "demo.png")]) == 0
+    assert capsys.readouterr().out.count("x faster") == 2
+    assert images.read(tmp_path / "demo.png")[0].shape == (3, 480, 1280)

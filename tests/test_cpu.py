@@ -1,0 +1,127 @@
+"""What is particular to the CPU back end: threads, passes, memory and instruction sets."""
+
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
+import pytest
+import torch
+from support import assert_all_close, assert_same_bits, everything, pair
+from test_operators import OPERATORS, compare, inputs_for, run
+
+import unitfast
+from unitfast import ops
+from unitfast.kernels import cpu
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def on_each_thread_count(set_threads, work):
+    set_threads(1)
+    expected = work()
+    for threads in (1, 2, 3, 7):
+        set_threads(threads)
+        assert_same_bits(work(), expected)
+
+
+def test_module_gives_the_same_bits_on_any_thread_count(set_threads):
+    module, _ = pair(dtype=torch.float32, pad_value=0.5)
+    image = torch.rand(3, 3, 150, 211)
+    on_each_thread_count(set_threads, lambda: everything(module, image))
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_operators_give_the_same_bits_on_any_thread_count(set_threads, name):
+    inputs = inputs_for(name, (2, 3, 150, 211))
+    on_each_thread_count(set_threads, lambda: run(name, ops, inputs))
+
+
+def test_python_threads_do_not_disturb_each_other():
+    module, _ = pair(dtype=torch.float32)
+    images = [torch.rand(1, 3, 120 + 4 * i, 130) for i in range(4)]
+    expected = [everything(module, image) for image in images]
+
+    def repeat(index):
+        own = deepcopy(module)
+        for _ in range(8):
+            assert_same_bits(everything(own, images[index]), expected[index])
+            assert torch.equal(module(images[index]), expected[index]["enhanced"])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(repeat, range(4)))
+
+
+def test_a_batch_split_into_passes(monkeypatch):
+    module, _ = pair(dtype=torch.float32)
+    image = torch.rand(5, 3, 20, 30)
+    whole = everything(module, image)
+    monkeypatch.setattr(cpu, "_PIXELS_PER_PASS", 2 * 20 * 30)
+    assert_same_bits(everything(module, image), whole)
+
+
+@pytest.mark.parametrize("name", ["inversion", "losses"])
+def test_planes_large_enough_to_be_written_past_the_cache(name):
+    compare(name, "cpu", inputs_for(name, (2, 3, 512, 528)), dtype=torch.float32, tolerance=1e-5)
+
+
+def test_statistics_of_a_large_flat_image():
+    fused, reference = pair(dtype=torch.float32, stem_channels=(16, 16), large_kernels=(3,))
+    image = torch.tensor([0.1, 0.6, 0.7])[:, None, None] + 0.05 * torch.rand(1, 3, 1080, 1920)
+    with torch.no_grad():
+        actual, expected = (
+            dict(enumerate(module.predict(image, show=True))) for module in (fused, reference)
+        )
+    assert_all_close(actual, expected, 1e-4)
+
+
+def test_offsets_are_64_bit():
+    step = 2**31 + 64  # the pages in between are never touched
+    canvas = torch.frombuffer(mmap.mmap(-1, 2 * step + 100, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    image = torch.randint(256, (3, 10, 10), dtype=torch.uint8)
+    module = unitfast.UnitModule()
+    assert torch.equal(module(canvas.as_strided(image.shape, (step, 10, 1)).copy_(image)), module(image))
+
+
+def test_a_buffer_is_reused_only_after_its_last_view_is_gone():
+    unitfast.empty_cache()
+    shape = (1 << 18,)
+    view = cpu.memory.empty(shape, torch.float32)[:4]
+    address = view.data_ptr()
+    other = cpu.memory.empty(shape, torch.float32)
+    assert other.data_ptr() != address
+    del view
+    assert cpu.memory.empty(shape, torch.float32).data_ptr() == address
+
+
+def test_idle_buffers_are_bounded():
+    tensors = [cpu.memory.empty((1 << 26,), torch.float32) for _ in range(9)]
+    del tensors
+    assert 0 < sum(block.size for blocks in cpu.memory._idle.values() for block in blocks) <= 1 << 30
+
+
+@pytest.fixture
+def unloaded():
+    cpu.backend.cache_clear()
+    yield
+    cpu.backend.cache_clear()
+
+
+def test_the_best_instruction_set_runs_unless_another_is_named(unloaded, monkeypatch):
+    monkeypatch.delenv("UNITFAST_ISA", raising=False)
+    assert unitfast.UnitModule().active_backend() == f"cpu-{cpu.instruction_sets()[0]}"
+    cpu.backend.cache_clear()
+    monkeypatch.setenv("UNITFAST_ISA", "baseline")
+    assert unitfast.UnitModule().active_backend() == "cpu-baseline"
+
+
+def test_a_missing_extension_is_an_error(unloaded, monkeypatch):
+    monkeypatch.setitem(sys.modules, "unitfast.kernels.cpu._baseline", None)
+    with pytest.raises(ImportError, match="pip install"):
+        unitfast.UnitModule()(torch.rand(3, 8, 8))
+    assert unitfast.UnitModule(backend="reference")(torch.rand(3, 8, 8)).shape == (3, 8, 8)
