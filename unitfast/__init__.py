@@ -1,7 +1,21 @@
 """UnitModule, the underwater image enhancer for object detectors, on fused kernels."""
 
+from typing import TYPE_CHECKING, Any
+
 from unitfast import ops, reference
+from unitfast.extras import needs_extra
 from unitfast.kernels.cpu.memory import empty_cache
 from unitfast.module import UnitModule
 
+if TYPE_CHECKING:
+    from unitfast.ucrt import UCRT as UCRT
+
 __all__ = ["UnitModule", "empty_cache", "ops", "reference"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "UCRT":  # on first use, since it needs OpenCV and torchvision
+        with needs_extra("ucrt"):
+            from unitfast.ucrt import UCRT
+        return UCRT
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

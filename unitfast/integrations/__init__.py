@@ -1,0 +1,1 @@
+"""One module for each detector library, each importing that library alone."""
