@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from unitfast.cli import demo, enhance
+from unitfast.cli import demo, enhance, predict, train, val
 
-COMMANDS = {"demo": demo, "enhance": enhance}
+COMMANDS = {"demo": demo, "enhance": enhance, "train": train, "val": val, "predict": predict}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -16,7 +16,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(argv)
+    arguments, others = parser.parse_known_args(argv)
+    if "settings" in arguments:  # the command hands them to another library
+        arguments.settings = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
     try:
         return COMMANDS[arguments.command].run(arguments)
     except (ValueError, OSError, ImportError) as error:

@@ -1,0 +1,92 @@
+"""What train, val and predict share: ultralytics' settings, and loading a model."""
+
+import argparse
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unitfast.extras import needs_extra
+
+if TYPE_CHECKING:
+    from unitfast.integrations.ultralytics import YOLO
+
+_SET_BY_FLAGS = {
+    "model",
+    "data",
+    "source",
+    "mode",
+    "task",
+    "project",
+    "name",
+    "save_dir",
+    "exist_ok",
+    "resume",
+}
+
+
+def add_settings(parser: argparse.ArgumentParser, **flags: str) -> None:
+    """`flags` are the settings that --help lists, each with its help."""
+    parser.allow_abbrev = False
+    parser.epilog = "Any other ultralytics setting passes through, as NAME=VALUE or --NAME VALUE."
+    flags |= {"batch": "images in a batch", "device": "cpu, 0 or 0,1 (default: a GPU if there is one)"}
+    for name, text in flags.items():
+        parser.add_argument(f"--{name}", help=text)
+    parser.set_defaults(settings=[], flags=list(flags))
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--data", required=True, metavar="D", help="a data.yaml, or a folder in YOLO, COCO or VOC form"
+    )
+
+
+def add_weights(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        required=True,
+        metavar="W",
+        help="a trained model, such as RUN/weights/best.pt",
+    )
+
+
+def _pairs(words: list[str]) -> dict[str, str]:
+    pairs, remaining = {}, list(words)
+    while remaining:
+        word = remaining.pop(0)
+        name, equals, value = word.removeprefix("--").partition("=")
+        if not equals:
+            if not word.startswith("--"):
+                raise ValueError(f"{word!r} is no setting: write NAME=VALUE or --NAME VALUE")
+            value = remaining.pop(0) if remaining and not re.match(r"--|\w+=", remaining[0]) else "True"
+        pairs[name.replace("-", "_")] = value
+    return pairs
+
+
+def read_settings(arguments: argparse.Namespace, own: Collection[str] = ()) -> dict[str, Any]:
+    """Checked settings. `own` names those that ultralytics does not know."""
+    with needs_extra("yolo"):
+        from ultralytics.cfg import get_cfg, smart_value
+
+    texts = {name: text for name in arguments.flags if (text := getattr(arguments, name)) is not None}
+    texts |= _pairs(arguments.settings)
+    if taken := sorted(texts.keys() & _SET_BY_FLAGS):
+        raise ValueError(f"the command sets {', '.join(taken)} itself: see --help")
+    settings = {name: text if name == "device" else smart_value(text) for name, text in texts.items()}
+    try:
+        get_cfg(overrides={name: value for name, value in settings.items() if name not in own})
+    except (SyntaxError, TypeError) as error:
+        raise ValueError(str(error).strip()) from error
+    return settings
+
+
+def load(model: str | Path) -> "YOLO":
+    from unitfast.integrations.ultralytics import YOLO
+
+    if isinstance(model, Path) and not model.exists():
+        raise FileNotFoundError(f"{model} does not exist")
+    try:
+        return YOLO(str(model))
+    except TypeError as error:  # ultralytics' answer to a damaged file
+        raise ValueError(str(error)) from error

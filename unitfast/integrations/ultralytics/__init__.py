@@ -1,0 +1,11 @@
+"""ultralytics' YOLO with a UnitModule in front: `from unitfast.integrations.ultralytics import YOLO`."""
+
+from unitfast.extras import needs_extra
+
+with needs_extra("yolo"):
+    from unitfast.integrations.ultralytics.data import prepare_data
+    from unitfast.integrations.ultralytics.model import UnitDetectionModel
+    from unitfast.integrations.ultralytics.trainer import UnitTrainer
+    from unitfast.integrations.ultralytics.yolo import YOLO
+
+__all__ = ["YOLO", "UnitDetectionModel", "UnitTrainer", "prepare_data"]

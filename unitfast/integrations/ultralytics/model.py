@@ -1,0 +1,114 @@
+"""An ultralytics detection model with a UnitModule in front.
+
+Checkpoints pickle `UnitDetectionModel` by this path, so it and its attributes are a stored format.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from ultralytics.nn.modules import Detect
+from ultralytics.nn.tasks import DetectionModel, yaml_model_load
+
+from unitfast import UnitModule, reference
+from unitfast.interface import DEFAULT_LOSS_WEIGHTS
+
+GREY = 114 / 255
+# Warm-up, autobatch and FLOP counting feed uninitialised memory, hence no range check.
+MODULE_SETTINGS: dict[str, Any] = {"pad_value": GREY, "check_range": False}
+PAPER_BATCH = 8  # the paper's YOLOs add the module's losses once to a detection loss summed over 8 images
+LOGGED = (*(f"loss_{name}" for name in DEFAULT_LOSS_WEIGHTS), "mean_t", "clipped")
+SAMPLING_STRIDE = 3  # for mean_t and clipped; odd, so that it meets every phase of the upsampling
+
+# A stock trainer rebuilds a model from its `yaml`, which would lose the module. It cannot build this layer,
+# and stops with the layer's name as its error.
+_MODULE_LAYER = [
+    -1,
+    1,
+    "UnitModule: train this model with `from unitfast.integrations.ultralytics import YOLO`",
+    [],
+]
+
+
+def detector_yaml(cfg: Any) -> dict[str, Any]:
+    """The description of the detector alone, from a .yaml file or any model's `yaml`."""
+    description = deepcopy(cfg) if isinstance(cfg, dict) else yaml_model_load(cfg)
+    description["backbone"] = [layer for layer in description["backbone"] if layer[2] != _MODULE_LAYER[2]]
+    return description
+
+
+def module_of(model: Any) -> UnitModule | None:
+    return getattr(model, "unit_module", None)
+
+
+@torch.no_grad()
+def _statistics(image: Tensor, transmission: Tensor, background: Tensor) -> Tensor:
+    """Mean t and the share of values that the clamp changed, outside the bars."""
+    image, transmission = (
+        x[..., ::SAMPLING_STRIDE, ::SAMPLING_STRIDE].float() for x in (image, transmission)
+    )
+    content = ((image - GREY).abs() > reference.HALF_LEVEL).any(1, keepdim=True)
+    unclamped = reference.koschmieder_inverse(image, transmission, background)
+    sums = [(transmission * content).sum(), (((unclamped < 0) | (unclamped > 1)) & content).sum()]
+    return torch.stack(sums) / (3 * content.sum()).clamp(min=1)
+
+
+class UnitDetectionModel(DetectionModel):
+    def __init__(
+        self, cfg: Any = "yolo26n.yaml", ch: int = 3, nc: int | None = None, verbose: bool = True
+    ) -> None:
+        if ch != 3:
+            raise ValueError(f"UnitModule takes RGB images, but the data has {ch} channels")
+        super().__init__(detector_yaml(cfg), ch, nc, verbose)
+        if not isinstance(self.model[-1], Detect):
+            raise ValueError(
+                f"UnitModule trains with YOLO's Detect head, not {type(self.model[-1]).__name__}"
+            )
+        self.yaml["backbone"] = [list(_MODULE_LAYER), *self.yaml["backbone"]]
+        self.unit_module = UnitModule(**MODULE_SETTINGS)
+
+    def load(self, weights: Any, verbose: bool = True) -> None:
+        source = (weights.get("ema") or weights["model"]) if isinstance(weights, dict) else weights
+        if (module := module_of(source)) is not None:  # with its sizes and settings
+            device = next(self.parameters()).device
+            self.unit_module = deepcopy(module).to(device, torch.float32).requires_grad_()
+        super().load(weights, verbose)
+
+    def _enhance_with_losses(self, image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        enhanced, weighted, transmission, background = self.unit_module.loss(image, show=True)
+        weights = self.unit_module.loss_weights
+        zero = background.new_zeros(())
+        losses = torch.stack([weighted.get(f"loss_{name}", zero) for name in DEFAULT_LOSS_WEIGHTS])
+        unweighted = [
+            loss / (weights[name] or 1)
+            for name, loss in zip(DEFAULT_LOSS_WEIGHTS, losses.detach(), strict=True)
+        ]
+        logged = torch.cat([torch.stack(unweighted), _statistics(image, transmission, background)])
+        return enhanced, {"unit_losses": losses, "unit_logged": logged}
+
+    def predict(self, x: Tensor, profile: bool = False, augment: bool = False, embed: Any = None) -> Any:
+        if module_of(self) is None:  # the base constructor measures strides
+            return super().predict(x, profile, augment, embed)
+        if not self.training or augment or embed:
+            return super().predict(self.unit_module.predict(x), profile, augment, embed)
+        # The losses travel with the predictions, since `compile` and distillation call `loss` afterwards.
+        enhanced, extras = self._enhance_with_losses(x)
+        return super().predict(enhanced, profile) | extras
+
+    def loss(self, batch: dict[str, Any], preds: Any = None) -> tuple[Tensor, dict[str, Tensor]]:
+        """(The detector's losses, then the module's five, all summed over the batch; the logged values)."""
+        image = batch["img"]
+        preds = self.forward(image) if preds is None else preds
+        carried = isinstance(preds, dict) and "unit_losses" in preds  # not in validation
+        extras = preds if carried else self._enhance_with_losses(image)[1]
+        detection, logged = super().loss(batch, preds)
+        total = torch.cat([detection, extras["unit_losses"] * (len(image) / PAPER_BATCH)])
+        return total, logged | dict(zip(LOGGED, extras["unit_logged"], strict=True))
+
+
+# For ULTRALYTICS_SAFE_LOAD=1, which allows torch's and ultralytics' own layers already.
+torch.serialization.add_safe_globals(
+    [UnitDetectionModel, UnitModule]
+    + [item for item in vars(reference).values() if isinstance(item, type) and issubclass(item, nn.Module)]
+)

@@ -1,0 +1,171 @@
+"""Joint training: ultralytics' own trainer, with the module, UCRT and our data reading."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from ultralytics.data import YOLODataset
+from ultralytics.models.yolo.detect import DetectionTrainer
+from ultralytics.utils import DEFAULT_CFG, LOGGER, RANK, YAML
+from ultralytics.utils.torch_utils import unwrap_model
+
+import unitfast
+from unitfast import UnitModule, images, reference
+from unitfast.files import replacing
+from unitfast.integrations.ultralytics.data import prepare_data
+from unitfast.integrations.ultralytics.model import (
+    MODULE_SETTINGS,
+    UnitDetectionModel,
+    detector_yaml,
+    module_of,
+)
+
+OPTIONS = ("unit", "ucrt", "holdout")
+PICTURE, PICTURE_ROWS = "unit_module.jpg", 4
+_HSV_GAINS = ("hsv_h", "hsv_s", "hsv_v")
+_STARTS_ANEW = {"init", "stem_channels", "large_kernels"}
+
+
+def _build_module(unit: Any, inherited: UnitModule | None) -> UnitModule:
+    """`unit` is True, a module, a weight file, or constructor arguments with an optional `weights`."""
+    if isinstance(unit, reference.UnitModule):
+        unit = unit.config() | {"backend": unit.backend, "weights": unit.state_dict(), "channel_order": "rgb"}
+        del unit["pad_value"]
+    elif isinstance(unit, str | os.PathLike):
+        unit = {"weights": unit}
+    elif unit is not True and not isinstance(unit, Mapping):
+        raise ValueError(f"unit must be True, False, a UnitModule, a weight file or a dict, got {unit!r}")
+    settings = {} if unit is True else dict(unit)
+    if "weights" in settings:
+        return UnitModule.from_checkpoint(settings.pop("weights"), **(MODULE_SETTINGS | settings))
+    if inherited is None or settings.keys() & _STARTS_ANEW:
+        if inherited is not None:
+            LOGGER.warning(
+                f"unit sets {sorted(settings.keys() & _STARTS_ANEW)}, so the UnitModule starts anew"
+            )
+        return UnitModule(**(MODULE_SETTINGS | settings))
+    own = MODULE_SETTINGS | inherited.config() | {"backend": inherited.backend}
+    settings["loss_weights"] = inherited.loss_weights | dict(settings.get("loss_weights") or {})
+    return UnitModule.from_checkpoint(inherited.state_dict(), "rgb", **(own | settings))
+
+
+class UCRTDataset(YOLODataset):
+    """Recolours each image as it is loaded, before mosaics and letterboxes add their grey."""
+
+    ucrt: nn.Module
+
+    def get_image_and_label(self, index: int) -> dict[str, Any]:
+        label = super().get_image_and_label(index)
+        label["img"] = self.ucrt(label["img"])
+        return label
+
+
+class UnitTrainer(DetectionTrainer):
+    """Takes `OPTIONS` beside ultralytics' settings.
+
+    A multi-GPU launch and a resumed run receive only ultralytics' settings and the model. So `unit` and
+    `ucrt` are kept in the model, and `holdout` in the staged data.
+    """
+
+    def __init__(
+        self, cfg: Any = DEFAULT_CFG, overrides: dict[str, Any] | None = None, _callbacks: Any = None
+    ) -> None:
+        overrides = dict(overrides or {})
+        self.options = {name: value for name in OPTIONS if (value := overrides.pop(name, None)) is not None}
+        super().__init__(cfg, overrides, _callbacks)
+
+    def get_dataset(self) -> dict[str, Any]:
+        holdout = self.options.get("holdout")
+        self.args.data = prepare_data(self.args.data, training=True, split=self.args.split, holdout=holdout)
+        return super().get_dataset()
+
+    def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:
+        description, inherited = detector_yaml(cfg), module_of(weights)
+        unit = self.options.get("unit", True)
+        ucrt = self.options.get("ucrt", unit is not False)
+        if self.resume:
+            if ignored := sorted(self.options.keys() & {"unit", "ucrt"}):
+                LOGGER.warning(f"Resume ignores {ignored}, using the checkpoint's")
+            unit, ucrt = inherited is not None, description.get("ucrt", False)
+        description.pop("ucrt", None)
+        if ucrt is not False:
+            description["ucrt"] = {} if ucrt is True else ucrt
+            self._turn_off_hsv_jitter()
+        if unit is False:
+            if inherited is not None:
+                LOGGER.warning("Training without the UnitModule that these weights were trained with")
+            return super().get_model(description, weights, verbose)
+        model = UnitDetectionModel(
+            description, self.data["channels"], self.data["nc"], verbose and RANK == -1
+        )
+        self.set_model_names_for_load(model)
+        if weights:
+            model.load(weights)
+        try:
+            model.unit_module = _build_module(unit, inherited)
+        except TypeError as error:
+            raise ValueError(f"unit={unit!r}: {error}") from error
+        return model
+
+    def _turn_off_hsv_jitter(self) -> None:
+        if changed := [
+            name for name in _HSV_GAINS if getattr(self.args, name) not in (0, getattr(DEFAULT_CFG, name))
+        ]:
+            raise ValueError(
+                f"UCRT replaces ultralytics' HSV jitter: pass ucrt=False to use {', '.join(changed)}"
+            )
+        vars(self.args).update(dict.fromkeys(_HSV_GAINS, 0.0))
+        if RANK in (-1, 0):
+            YAML.save(self.save_dir / "args.yaml", vars(self.args))
+
+    def train(self) -> None:
+        if self.ddp and not self.resume:
+            self.setup_model()  # here, where the options are known
+        super().train()
+
+    def build_dataset(self, img_path: str, mode: str = "train", batch: int | None = None) -> Any:
+        dataset = super().build_dataset(img_path, mode, batch)
+        model: Any = unwrap_model(self.model)
+        settings = getattr(model, "student_model", model).yaml.get("ucrt")
+        if mode == "train" and settings is not None:
+            dataset.__class__ = UCRTDataset  # ultralytics' builder takes no class
+            try:
+                dataset.ucrt = unitfast.UCRT(**settings, channel_order="bgr")
+            except TypeError as error:
+                raise ValueError(f"ucrt={settings!r}: {error}") from error
+        return dataset
+
+    def save_model(self) -> bool:
+        """Checkpoints replace the old ones whole, so that a run killed while saving still resumes."""
+        last, best = self.last, self.best
+        try:
+            with replacing(last) as partial:
+                self.last = self.best = partial
+                saved = super().save_model()
+                if self.best_fitness == self.fitness:
+                    with replacing(best) as copy:
+                        shutil.copyfile(partial, copy)
+        finally:
+            self.last, self.best = last, best
+        self._save_picture(self.save_dir / PICTURE)
+        return saved
+
+    @torch.no_grad()
+    def _save_picture(self, path: Path) -> None:
+        """Input, t and the enhanced image side by side, for a few validation images."""
+        model = self.ema.ema
+        if (module := module_of(getattr(model, "student_model", model))) is None:
+            return
+        dataset = self.test_loader.dataset
+        rows = []
+        for index in range(0, len(dataset), -(-len(dataset) // PICTURE_ROWS)):
+            image = dataset[index]["img"].to(self.device) / 255
+            enhanced, transmission, _ = module.predict(image, show=True)
+            rows.append(torch.cat([image, transmission, enhanced], dim=2))
+        width = max(row.shape[2] for row in rows)
+        images.write(path, torch.cat([F.pad(row, [0, width - row.shape[2]]) for row in rows], dim=1))

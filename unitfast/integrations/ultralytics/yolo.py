@@ -1,0 +1,68 @@
+"""The `YOLO` class, which sends every route through the module or refuses it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ultralytics
+
+from unitfast import UnitModule
+from unitfast.integrations.ultralytics.data import prepare_data
+from unitfast.integrations.ultralytics.model import MODULE_SETTINGS, UnitDetectionModel, module_of
+from unitfast.integrations.ultralytics.trainer import UnitTrainer
+
+
+class YOLO(ultralytics.YOLO):
+    """`ultralytics.YOLO` for detection, trained jointly with a UnitModule.
+
+    Stock weights predict as they are until `train` adds the module.
+    """
+
+    def __init__(self, model: Any = "yolo26n.pt", task: str | None = None, verbose: bool = False) -> None:
+        super().__init__(model, task, verbose)
+        if not isinstance(self, YOLO):  # the base class turns itself into RTDETR, YOLOWorld or YOLOE
+            raise ValueError(f"UnitModule trains with YOLO detection models, not {type(self).__name__}")
+        if self.task != "detect":
+            raise ValueError(f"UnitModule trains with YOLO detection models, but {model} is for {self.task}")
+
+    @property
+    def task_map(self) -> dict[str, dict[str, Any]]:
+        stock = super().task_map
+        return stock | {"detect": stock["detect"] | {"model": UnitDetectionModel, "trainer": UnitTrainer}}
+
+    def train(self, trainer: Any = None, **kwargs: Any) -> Any:
+        """Takes ultralytics' settings, and these:
+
+        Args:
+            unit: True (the default), False, a UnitModule, a weight file, or a dict of UnitModule arguments.
+            ucrt: True (the default with the module), False, or a dict of UCRT arguments.
+            holdout: Validate on this last share of the training images.
+        """
+        if trainer is not None and not issubclass(trainer, UnitTrainer):
+            raise TypeError(f"{trainer.__name__} would train without the module: derive it from UnitTrainer")
+        module, unit = module_of(self.model), kwargs.get("unit", True)
+        if module is not None and not self.ckpt and (unit is True or isinstance(unit, Mapping)):
+            # ultralytics builds a .yaml model again under the run's seed, which would undo edited settings.
+            defaults = UnitModule(**MODULE_SETTINGS).config()
+            if edited := {name: value for name, value in module.config().items() if value != defaults[name]}:
+                kwargs["unit"] = edited | ({} if unit is True else dict(unit))
+        return super().train(trainer or UnitTrainer, **kwargs)
+
+    def val(self, validator: Any = None, **kwargs: Any) -> Any:
+        if data := kwargs.get("data") or self._val_data():
+            names: list[str] | None = list(self.names.values())
+            if kwargs.get("single_cls", self.overrides.get("single_cls")):
+                names = None
+            kwargs["data"] = prepare_data(data, split=kwargs.get("split", "val"), names=names)
+        return super().val(validator, **kwargs)
+
+    def export(self, **kwargs: Any) -> str:
+        if str(kwargs.get("format")).lower() == "imx" and module_of(self.model) is not None:
+            raise ValueError("the IMX exporter copies the detector's layers alone, and would lose the module")
+        if kwargs.get("data"):  # for calibration
+            kwargs["data"] = prepare_data(kwargs["data"], split=kwargs.get("split", "val"))
+        return super().export(**kwargs)
+
+    def tune(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            "ultralytics' tuner trains with its stock trainer, without the module: call train() in a loop"
+        )
