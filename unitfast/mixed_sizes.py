@@ -11,7 +11,7 @@ from unitfast.interface import Losses, UnitInterface
 def enhance_each(
     module: UnitInterface, images: Sequence[Tensor], training: bool
 ) -> tuple[list[Tensor], Losses]:
-    """Each [3, H, W] image as if alone, with no padding. Training also gives the losses' means over images."""
+    """Each [3, H, W] image as if alone, unpadded. Training also gives the losses' means over images."""
     by_size: dict[tuple[int, ...], list[int]] = {}
     for index, image in enumerate(images):
         by_size.setdefault(tuple(image.shape), []).append(index)

@@ -50,7 +50,8 @@ def _check_same_command(run: Path, command: dict[str, Any]) -> None:
     ]
     if changes:
         raise ValueError(
-            f"{run} holds another run: {'; '.join(changes)}. Repeat its command to resume it, or choose another -o"
+            f"{run} holds another run: {'; '.join(changes)}. "
+            "Repeat its command to resume it, or choose another -o"
         )
 
 

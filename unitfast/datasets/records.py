@@ -165,7 +165,7 @@ class DetectionData:
         mapping = np.array([known.get(name.casefold(), -1) for name in self.names])
         result = replace(self, names=list(names), findings=defaultdict(list, self.findings))
         if len(names) == len(self.names) and all(new in (old, -1) for old, new in enumerate(mapping)):
-            for index in np.flatnonzero(mapping < 0):
+            for index in np.flatnonzero(mapping < 0).tolist():
                 result.note("classes matched by position", f"{self.names[index]} as {names[index]}")
             return result
         if (mapping < 0).all():

@@ -108,7 +108,7 @@ class UnitDetectionModel(DetectionModel):
 
 
 # For ULTRALYTICS_SAFE_LOAD=1, which allows torch's and ultralytics' own layers already.
-torch.serialization.add_safe_globals(
-    [UnitDetectionModel, UnitModule]
-    + [item for item in vars(reference).values() if isinstance(item, type) and issubclass(item, nn.Module)]
-)
+_LAYERS = [
+    item for item in vars(reference).values() if isinstance(item, type) and issubclass(item, nn.Module)
+]
+torch.serialization.add_safe_globals([UnitDetectionModel, UnitModule, *_LAYERS])

@@ -72,6 +72,9 @@ class UnitTrainer(DetectionTrainer):
     `ucrt` are kept in the model, and `holdout` in the staged data.
     """
 
+    last: Path
+    best: Path
+
     def __init__(
         self, cfg: Any = DEFAULT_CFG, overrides: dict[str, Any] | None = None, _callbacks: Any = None
     ) -> None:
@@ -119,7 +122,8 @@ class UnitTrainer(DetectionTrainer):
             raise ValueError(
                 f"UCRT replaces ultralytics' HSV jitter: pass ucrt=False to use {', '.join(changed)}"
             )
-        vars(self.args).update(dict.fromkeys(_HSV_GAINS, 0.0))
+        for name in _HSV_GAINS:
+            setattr(self.args, name, 0.0)
         if RANK in (-1, 0):
             YAML.save(self.save_dir / "args.yaml", vars(self.args))
 

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from detection_data import SCENES, coco_document, picture_of
+from tiny_detectors import scenes, train_steps, transformers_detector
+
+from unitfast import UnitModule
+
+transformers = pytest.importorskip("transformers")
+torchvision = pytest.importorskip("torchvision")
+from unitfast.integrations.transformers import UnitDetector  # noqa: E402
+
+KINDS = ["detr", "rt_detr"]
+PICTURES = [picture_of(scene) for scene in SCENES]
+
+
+def inputs_for(processor, **settings):
+    rows = [row | {"area": 1} for row in coco_document(first_id=0)["annotations"]]
+    annotations = [
+        {"image_id": index, "annotations": [row for row in rows if row["image_id"] == index]}
+        for index in range(len(SCENES))
+    ]
+    return processor(PICTURES, annotations=annotations, return_tensors="pt", **settings)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_detection_loss_reaches_the_module(kind):
+    detector, processor = transformers_detector(kind)
+    model = UnitDetector(
+        detector, processor, UnitModule(loss_weights=dict.fromkeys(UnitModule().loss_weights, 0))
+    )
+    model(**inputs_for(processor)).loss.backward()
+    for name, weight in model.unit_module.named_parameters():
+        assert name.startswith("loss_acc") or weight.grad.abs().sum() > 0, name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_images_are_enhanced_before_normalising_and_padding(kind):
+    detector, processor = transformers_detector(kind)
+    module = UnitModule(loss_weights={"sp": 1})
+    model, inputs = UnitDetector(detector.eval(), processor, module), inputs_for(processor)
+    raw = [
+        processor(picture, do_normalize=False, return_tensors="pt").pixel_values[0] for picture in PICTURES
+    ]
+    alone = [module.loss(image) for image in raw]
+    enhanced = processor(
+        [image.detach() for image, _ in alone], do_rescale=False, do_resize=False, return_tensors="pt"
+    )
+    expected = detector(**enhanced, labels=inputs["labels"])
+    seen = []
+    detector.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
+
+    output = model(**inputs)
+    assert type(output) is type(expected)
+    torch.testing.assert_close(seen[0], enhanced.pixel_values, atol=1e-5, rtol=0)
+    losses = {name: torch.stack([own[name] for _, own in alone]).mean() for name in alone[0][1]}
+    torch.testing.assert_close(dict(output.loss_dict), expected.loss_dict | losses, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(output.loss, expected.loss + sum(losses.values()), atol=1e-4, rtol=1e-4)
+    assert model(**inputs, return_dict=False)[0] == output.loss == output["loss"]
+    assert model(inputs["pixel_values"], inputs.get("pixel_mask")).loss is None
+
+
+def test_saving_keeps_the_module_and_no_stock_loader_drops_it(tmp_path):
+    model = UnitDetector(*transformers_detector("detr"), UnitModule(init="official")).eval()
+    model.save_pretrained(tmp_path)
+    inputs = inputs_for(model.image_processor)
+    assert UnitDetector.from_pretrained(tmp_path)(**inputs).loss == model(**inputs).loss
+    with pytest.raises((OSError, ValueError)):
+        transformers.AutoModelForObjectDetection.from_pretrained(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tiny_set_is_overfitted(kind):
+    model = UnitDetector(*transformers_detector(kind))
+    inputs = inputs_for(model.image_processor)
+    train_steps(model, lambda: model(**inputs).loss, 300, 2e-3)
+    sizes = [picture.size[::-1] for picture in PICTURES]
+    results = model.image_processor.post_process_object_detection(model.eval()(**inputs), 0.0, sizes)
+    for found, target in zip(results, scenes()[1], strict=True):
+        best = found["scores"].topk(len(target["labels"])).indices
+        overlap, match = torchvision.ops.box_iou(target["boxes"], found["boxes"][best]).max(1)
+        assert overlap.min() > 0.7
+        assert torch.equal(found["labels"][best][match] + 1, target["labels"])
