@@ -16,20 +16,18 @@ ucrt = UCRT()
 
 
 def collate(processor: Any, batch: Batch) -> Any:
-    annotations = []
-    for index, (_, target) in enumerate(batch):
-        boxes = box_convert(target["boxes"], "xyxy", "xywh").tolist()
-        objects = [
-            {"bbox": box, "category_id": label, "area": box[2] * box[3]}
-            for box, label in zip(boxes, target["labels"].tolist(), strict=True)
-        ]
-        annotations.append({"image_id": index, "annotations": objects})
-    return processor([ucrt(image) for image, _ in batch], annotations=annotations, return_tensors="pt")
+    labels = []
+    for image, target in batch:  # boxes are fractions of the unpadded image, as post-processing takes them
+        size = torch.tensor([image.shape[2], image.shape[1]] * 2)
+        labels.append(
+            {"class_labels": target["labels"], "boxes": box_convert(target["boxes"], "xyxy", "cxcywh") / size}
+        )
+    return processor([ucrt(image) for image, _ in batch], return_tensors="pt"), labels
 
 
 def loss_of(model: nn.Module, batch: Any) -> Tensor:
-    labels = [{name: value.to(DEVICE) for name, value in label.items()} for label in batch.pop("labels")]
-    return model(**batch.to(DEVICE), labels=labels).loss
+    labels = [{name: value.to(DEVICE) for name, value in label.items()} for label in batch[1]]
+    return model(**batch[0].to(DEVICE), labels=labels).loss
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from detection_data import SCENES, coco_document, picture_of
+from detection_data import SCENES, picture_of
 from tiny_detectors import scenes, train_steps, transformers_detector
 
 from unitfast import UnitModule
@@ -13,13 +13,14 @@ KINDS = ["detr", "rt_detr"]
 PICTURES = [picture_of(scene) for scene in SCENES]
 
 
-def inputs_for(processor, **settings):
-    rows = [row | {"area": 1} for row in coco_document(first_id=0)["annotations"]]
-    annotations = [
-        {"image_id": index, "annotations": [row for row in rows if row["image_id"] == index]}
-        for index in range(len(SCENES))
-    ]
-    return processor(PICTURES, annotations=annotations, return_tensors="pt", **settings)
+def inputs_for(processor):
+    labels = []
+    for picture, target in zip(PICTURES, scenes()[1], strict=True):
+        boxes = torchvision.ops.box_convert(target["boxes"], "xyxy", "cxcywh") / torch.tensor(
+            picture.size * 2
+        )
+        labels.append({"class_labels": target["labels"] - 1, "boxes": boxes})
+    return {**processor(PICTURES, return_tensors="pt"), "labels": labels}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -73,7 +74,7 @@ def test_saving_keeps_the_module_and_no_stock_loader_drops_it(tmp_path):
 def test_a_tiny_set_is_overfitted(kind):
     model = UnitDetector(*transformers_detector(kind))
     inputs = inputs_for(model.image_processor)
-    train_steps(model, lambda: model(**inputs).loss, 300, 2e-3)
+    train_steps(model, lambda: model(**inputs).loss, *{"detr": (350, 3e-3), "rt_detr": (200, 5e-3)}[kind])
     sizes = [picture.size[::-1] for picture in PICTURES]
     results = model.image_processor.post_process_object_detection(model.eval()(**inputs), 0.0, sizes)
     for found, target in zip(results, scenes()[1], strict=True):

@@ -47,8 +47,12 @@ def torchvision_detector(kind):
             box_batch_size_per_image=32,
             **sizes,
         )
-    detector, anchor = {"fcos": (detection.FCOS, 8), "retinanet": (detection.RetinaNet, 32)}[kind]
-    return detector(backbone, 3, anchor_generator=AnchorGenerator(((anchor,),), ((1.0,),)), **sizes)
+    if kind == "fcos":
+        return detection.FCOS(backbone, 3, anchor_generator=AnchorGenerator(((8,),), ((1.0,),)), **sizes)
+    head = detection.retinanet.RetinaNetHead(32, 1, 3, norm_layer=lambda channels: nn.GroupNorm(4, channels))
+    return detection.RetinaNet(
+        backbone, 3, anchor_generator=AnchorGenerator(((32,),), ((1.0,),)), head=head, **sizes
+    )
 
 
 def transformers_detector(kind):
@@ -67,11 +71,18 @@ def transformers_detector(kind):
     common |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4}
     if kind == "detr":
         resnet = transformers.ResNetConfig(**backbone, out_features=["stage2"])
-        config = transformers.DetrConfig(backbone_config=resnet, **common)
+        config = transformers.DetrConfig(backbone_config=resnet, init_std=0.15, **common)
         processor = transformers.DetrImageProcessor(size={"shortest_edge": 64, "longest_edge": 96})
     else:
         resnet = transformers.RTDetrResNetConfig(**backbone, out_features=["stage2", "stage3", "stage4"])
         widths = {"encoder_in_channels": [32] * 3, "decoder_in_channels": [32] * 3, "encoder_hidden_dim": 32}
-        config = transformers.RTDetrConfig(backbone_config=resnet, num_denoising=8, **widths, **common)
+        config = transformers.RTDetrConfig(
+            backbone_config=resnet,
+            num_denoising=8,
+            initializer_range=0.1,
+            freeze_backbone_batch_norms=False,
+            **widths,
+            **common,
+        )
         processor = transformers.RTDetrImageProcessor(size={"height": 64, "width": 64})
     return transformers.AutoModelForObjectDetection.from_config(config), processor

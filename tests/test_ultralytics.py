@@ -1,0 +1,373 @@
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from detection_data import NAMES, SCENES, picture_of, snapshot, write, write_coco, write_yolo
+from offline import isolate_ultralytics
+from PIL import Image
+
+from unitfast import UnitModule, images
+
+ultralytics = isolate_ultralytics()
+from unitfast.integrations.ultralytics import YOLO, UnitDetectionModel, UnitTrainer, prepare_data  # noqa: E402
+from unitfast.integrations.ultralytics.model import GREY, LOGGED  # noqa: E402
+
+slow = pytest.mark.slow
+QUICK = {"imgsz": 64, "batch": 4, "nbs": 4, "epochs": 1, "plots": False, "device": "cpu", "verbose": False}
+OWN = {"init": "official", "stem_channels": (16, 16), "large_kernels": (5,), "loss_weights": {"sp": 3.0}}
+NO_LOSSES = dict.fromkeys(UnitModule().loss_weights, 0)
+
+
+def new_model(name="yolov8n", **settings):
+    torch.manual_seed(0)
+    model = UnitDetectionModel(f"{name}.yaml", nc=2, verbose=False)
+    model.args = ultralytics.cfg.get_cfg()
+    model.unit_module = UnitModule(pad_value=GREY, check_range=False, **settings)
+    return model
+
+
+def new_batch(copies=1):
+    count = 2 * copies
+    return {
+        "img": torch.rand(2, 3, 128, 128, generator=torch.Generator().manual_seed(0)).repeat(copies, 1, 1, 1),
+        "batch_idx": torch.arange(count).float(),
+        "cls": torch.zeros(count, 1),
+        "bboxes": torch.tensor([[0.5, 0.5, 0.9, 0.9]] * count),
+    }
+
+
+def new_trainer(data, folder, weights=None, **settings):
+    trainer = UnitTrainer(
+        overrides=QUICK | {"model": "yolov8n.yaml", "data": data, "save_dir": folder} | settings
+    )
+    trainer.model = trainer.get_model("yolov8n.yaml", weights, verbose=False)
+    return trainer
+
+
+def logged(folder):
+    with (folder / "results.csv").open() as file:
+        return [{name: float(value) for name, value in row.items()} for row in csv.DictReader(file)]
+
+
+def flat(module):
+    return torch.cat([weight.detach().flatten() for weight in module.parameters()])
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return str(write_coco(tmp_path_factory.mktemp("data")))
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    """A short run with a module far from the identity, so that losing it shows."""
+    folder = tmp_path_factory.mktemp("run")
+    model = YOLO("yolov8n.yaml")
+    model.train(data=data, save_dir=str(folder), unit=OWN, **QUICK | {"epochs": 2})
+    return folder, model.trainer
+
+
+@pytest.fixture
+def best(run):
+    return str(run[0] / "weights" / "best.pt")
+
+
+@pytest.mark.parametrize("name", ["yolov5n", "yolov6n", "yolov8n", "yolo11n", "yolo26n"])
+def test_the_detection_loss_reaches_the_module(name):
+    model = new_model(name, loss_weights=NO_LOSSES)
+    losses, items = model(new_batch())
+    assert not losses[-5:].any()
+    assert tuple(items)[-7:] == LOGGED
+    losses.sum().backward()
+    for key, weight in model.unit_module.named_parameters():
+        assert (weight.grad.abs().sum() > 0) != key.startswith("loss_acc"), key
+
+
+def test_the_losses_keep_the_papers_balance_at_any_batch_size():
+    model = new_model()
+    own = torch.stack(list(model.unit_module.loss(new_batch()["img"])[1].values()))
+    (small, _), (paper, items) = model(new_batch(1)), model(new_batch(4))
+    torch.testing.assert_close(paper[-5:], own)  # at the paper's batch of 8 they count once
+    torch.testing.assert_close(paper, 4 * small, rtol=1e-3, atol=0)  # and grow as the detector's do
+    torch.testing.assert_close(items["loss_t"], own[0] / 500)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_ready_predictions_keep_the_losses(training):
+    """As `compile`, distillation and validation call it."""
+    model, batch = new_model().train(training), new_batch()
+    losses = model.loss(batch, model(batch["img"]))[0]
+    torch.testing.assert_close(
+        losses[-5:], torch.stack(list(model.unit_module.loss(batch["img"])[1].values())) / 4
+    )
+    assert losses[-5:].requires_grad
+
+
+def test_mean_t_and_the_clipped_share_leave_the_bars_out():
+    model, batch = new_model(init="official"), new_batch()
+    batch["img"][:, :, 33:] = GREY
+    enhanced, transmission, _ = (x[:, :, :33] for x in model.unit_module.predict(batch["img"], show=True))
+    items = model(batch)[1]
+    assert items["mean_t"] == pytest.approx(transmission.mean().item(), abs=0.02)
+    assert items["clipped"] == pytest.approx(
+        ((enhanced == 0) | (enhanced == 1)).float().mean().item(), abs=0.03
+    )
+    assert items["clipped"] > 0.2
+
+
+def test_square_and_rectangular_padding_give_nearly_the_same_picture(shared):
+    frame = images.read(shared("data/fullres/urpc_005540_1920x1080.jpg"))[0][None] / 255
+    frame = F.interpolate(frame, (180, 320), mode="area")
+    torch.manual_seed(0)
+    module = YOLO("yolov8n.yaml").model.unit_module
+    module.t_head.conv2.conv.bias.data.zero_()  # t near 0.5, so that A matters
+
+    def difference():
+        square, wide = (module(F.pad(frame, [0, 0, bar, bar], value=GREY))[:, :, bar:-bar] for bar in (70, 6))
+        return 255 * (square - wide).abs().mean()
+
+    masked = difference()
+    module.pad_value = None
+    assert masked < 1 < difference() / 5
+
+
+def test_uninitialised_warm_up_input_is_accepted():
+    assert YOLO("yolov8n.yaml").model.eval()(torch.full((1, 3, 32, 32), 1e30))[0].shape[0] == 1
+
+
+def test_a_run_logs_the_module_and_saves_its_picture(run):
+    rows = logged(run[0])
+    assert len(rows) == 2
+    assert all(row[f"{part}/{name}"] > 0 for row in rows for part in ("train", "val") for name in LOGGED)
+    picture = Image.open(run[0] / "unit_module.jpg")
+    assert picture.size == (3 * 96, 4 * 96)
+
+
+def test_the_saved_module_is_the_trained_average(run, best):
+    module, trainer = YOLO(best).model.unit_module, run[1]
+    assert (module.large_kernels, module.loss_weights["sp"], module.pad_value) == ((5,), 3, GREY)
+    average = flat(trainer.ema.ema.unit_module)
+    assert torch.equal(flat(YOLO(trainer.last).model.unit_module), average.half().float())
+    assert not torch.equal(average, flat(trainer.model.unit_module))
+    torch.testing.assert_close(average, flat(trainer.model.unit_module), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"augment": True}])
+def test_stock_yolo_predicts_with_the_module(best, settings):
+    model, picture, seen = ultralytics.YOLO(best), picture_of(SCENES[2]), []
+    model.model.model[0].register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
+    model.predict(picture, imgsz=96, verbose=False, **settings)
+    image = torch.tensor(np.array(picture)).permute(2, 0, 1)[None] / 255
+    enhanced = model.model.unit_module(image)
+    torch.testing.assert_close(seen[-3 if settings else -1], enhanced)
+    assert (enhanced - image).abs().mean() > 0.02
+
+
+def test_routes_that_would_lose_the_module_are_refused(best, data, tmp_path):
+    settings = QUICK | {"data": prepare_data(data), "save_dir": str(tmp_path)}
+    with pytest.raises(KeyError, match=r"from unitfast\.integrations\.ultralytics import YOLO"):
+        ultralytics.YOLO(best).train(**settings)
+    model = YOLO(best)
+    with pytest.raises(TypeError, match="UnitTrainer"):
+        model.train(ultralytics.models.yolo.detect.DetectionTrainer, **settings)
+    with pytest.raises(NotImplementedError, match="without the module"):
+        model.tune(**settings)
+    with pytest.raises(ValueError, match="lose the module"):
+        model.export(format="imx")
+    for other in ("yolov8n-seg.yaml", "yolov8n-world.yaml"):
+        with pytest.raises(ValueError, match="detection models"):
+            YOLO(other)
+
+
+def test_further_training_starts_from_the_trained_module(best, data, tmp_path):
+    weights = YOLO(best).model
+    module = new_trainer(data, tmp_path, weights, unit={"loss_weights": {"t": 7}}).model.unit_module
+    assert torch.equal(flat(module), flat(weights.unit_module))
+    assert module.loss_weights == weights.unit_module.loss_weights | {"t": 7}
+    assert all(weight.requires_grad for weight in module.parameters())
+    assert torch.equal(flat(YOLO("yolov8n.yaml").load(best).model.unit_module), flat(module))
+
+
+def test_a_given_module_or_weight_file_is_the_start(data, tmp_path):
+    given = UnitModule(**OWN)
+    given.save_checkpoint(tmp_path / "unit.safetensors")
+    for unit in (given, str(tmp_path / "unit.safetensors")):
+        module = new_trainer(data, tmp_path, unit=unit).model.unit_module
+        assert torch.equal(flat(module), flat(given))
+        assert (module.pad_value, module.check_range, module.loss_weights["sp"]) == (GREY, False, 3)
+
+
+@pytest.mark.parametrize("mosaic", [True, False])
+def test_ucrt_replaces_the_hsv_jitter_and_leaves_the_bars_grey(data, tmp_path, mosaic):
+    def samples(**settings):
+        trainer = new_trainer(data, tmp_path, translate=0.3, **settings)
+        dataset = trainer.build_dataset(trainer.data["train"], batch=4)
+        if not mosaic:
+            dataset.close_mosaic(trainer.args)
+        ultralytics.utils.torch_utils.init_seeds(5)
+        return torch.cat([dataset[index]["img"] for index in range(len(dataset))], dim=1)
+
+    untouched = samples(ucrt=False, hsv_h=0, hsv_s=0, hsv_v=0)
+    bars = (untouched == 114).all(0)
+    recoloured = samples(ucrt={"hue_prob": 1, "saturation_prob": 1, "value_prob": 1})
+    assert bars.float().mean() > 0.05
+    assert (recoloured[:, bars] == 114).all()
+    assert (recoloured != untouched).any(0)[~bars].float().mean() > 0.9
+    assert torch.equal(samples(ucrt={"hue_prob": 0, "saturation_prob": 0, "value_prob": 0}), untouched)
+    with pytest.raises(ValueError, match="ucrt=False to use hsv_v"):
+        samples(hsv_v=0.2)
+
+
+def test_the_users_files_are_never_altered(tmp_path):
+    root = write_yolo(tmp_path / "data")
+    with (root / "images" / "train" / "0.jpg").open("ab") as file:
+        file.write(b"trailer")  # ultralytics takes this for damage, and saves the image again
+    write(root / "labels" / "train" / "1.txt", "0 0.9 0.5 1.2 0.5\n")  # and would drop this image
+    before = snapshot(root)
+    trainer = new_trainer(str(root / "data.yaml"), tmp_path / "run", cache="disk")
+    labels = trainer.build_dataset(trainer.data["train"], batch=4).labels
+    assert snapshot(root) == before
+    assert list(trainer.data["names"].values()) == NAMES
+    np.testing.assert_allclose(labels[0]["bboxes"][0], [24 / 96, 26 / 64, 32 / 96, 32 / 64], atol=1e-6)
+    np.testing.assert_allclose(labels[1]["bboxes"], [[0.65, 0.5, 0.7, 0.5]], atol=1e-6)
+
+
+def test_a_checkpoints_data_follows_edits_to_the_labels(tmp_path):
+    staged = prepare_data(write_yolo(tmp_path), holdout=0.5)
+    assert prepare_data(staged) == staged
+    write(tmp_path / "labels" / "train" / "3.txt", "0 0.5 0.5 0.5 0.5\n")
+    assert (Path(prepare_data(staged)).parent / "labels/val/1/3.txt").read_text().startswith("0 0.5")
+
+
+def test_checkpoints_name_only_these_classes_and_load_restricted(best):
+    """The paths are a stored format: moving one of them breaks users' checkpoints."""
+    allowed = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(best)
+    torch.serialization.add_safe_globals(allowed)
+    layers = "Backbone Block ColourCastPredictor ConvNorm LargeKernel LastConv TransmissionHead"
+    assert {name for name in names if name.startswith("unitfast")} == {
+        "unitfast.integrations.ultralytics.model.UnitDetectionModel",
+        "unitfast.module.UnitModule",
+        *(f"unitfast.reference.{layer}" for layer in layers.split()),
+    }
+    checkpoint, _ = ultralytics.nn.tasks.torch_safe_load(best, safe_only=True)
+    assert isinstance(checkpoint["model"].unit_module, UnitModule)
+
+
+def test_half_precision_channels_last_and_autocast():
+    model, batch = new_model(init="official"), new_batch()
+    expected = model(batch)[0][-5:]
+    with torch.autocast("cpu", torch.bfloat16):
+        losses = model.to(memory_format=torch.channels_last)(batch)[0]
+    losses.sum().backward()
+    torch.testing.assert_close(losses[-5:], expected, rtol=0.05, atol=0)
+    assert all(weight.grad.isfinite().all() for weight in model.unit_module.parameters())
+    assert model.eval().half()(batch["img"].half())[0].isfinite().all()
+
+
+@slow
+def test_stock_weights_gain_a_module_and_freezing_spares_it(data, tmp_path):
+    stock = ultralytics.YOLO("yolo26n.yaml")
+    stock.save(tmp_path / "stock.pt")
+    model = YOLO(tmp_path / "stock.pt")
+    start = UnitModule()
+    model.train(data=data, save_dir=str(tmp_path / "run"), unit=start, freeze=3, **QUICK | {"epochs": 2})
+    assert torch.equal(model.model.model[0].conv.weight, stock.model.model[0].conv.weight.half().float())
+    assert (flat(model.model.unit_module) - flat(start).half()).abs().max() > 1e-4
+
+
+@slow
+@pytest.mark.parametrize("unit", [OWN, False])
+def test_an_interrupted_run_resumes_as_it_was(data, tmp_path, unit):
+    def interrupt(trainer):
+        raise KeyboardInterrupt
+
+    model = YOLO("yolov8n.yaml")
+    model.add_callback("on_model_save", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.train(
+            data=data, save_dir=str(tmp_path), unit=unit, ucrt={"hue_delta": 9}, **QUICK | {"epochs": 2}
+        )
+    model = YOLO(tmp_path / "weights" / "last.pt")
+    saved, resumed = flat(model.model), []
+    model.add_callback("on_train_start", lambda trainer: resumed.append(flat(trainer.model)))
+    model.train(resume=True)
+    assert torch.equal(resumed[0], saved)
+    assert [row["epoch"] for row in logged(tmp_path)] == [1, 2]
+    assert isinstance(model.model, UnitDetectionModel) == bool(unit)
+    assert model.trainer.train_loader.dataset.ucrt.hue_delta == 9
+
+
+@slow
+def test_a_failed_save_leaves_the_last_checkpoint_whole(run, monkeypatch):
+    def write_half(path, content):
+        with path.open("wb") as file:
+            file.write(content[:100])
+        raise OSError("disk full")
+
+    before = snapshot(run[0])
+    monkeypatch.setattr(Path, "write_bytes", write_half)
+    with pytest.raises(OSError, match="disk full"):
+        run[1].save_model()
+    assert snapshot(run[0]) == before
+
+
+@slow
+def test_edited_settings_of_a_new_model_are_kept(data, tmp_path):
+    model = YOLO("yolov5n.yaml")
+    model.model.unit_module.loss_weights["t"] = 0
+    model.train(data=data, save_dir=str(tmp_path), **QUICK)
+    assert model.model.unit_module.loss_weights["t"] == logged(tmp_path)[0]["train/loss_t"] == 0
+
+
+@slow
+@pytest.mark.parametrize("kind", ["onnx", "torchscript"])
+def test_exports_hold_the_module(best, kind):
+    pytest.importorskip("onnxruntime")
+    model = YOLO(best)
+    for layer in model.model.modules():  # statistics of this image, so that the outputs depend on it
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    image = F.pad(torch.rand(1, 3, 96, 128), [0, 0, 16, 16], value=GREY)
+    with torch.no_grad():
+        model.model.train()(image)
+        expected, bare = model.model.eval()(image)[0], model.model._predict_once(image)[0]
+    exported = model.export(format=kind, imgsz=128, **({"simplify": False} if kind == "onnx" else {}))
+    found = ultralytics.nn.autobackend.AutoBackend(exported)(image)
+    # In pixels. Folding BatchNorm into the convolutions alone moves this untrained detector by 0.02.
+    assert (found - expected).abs().max() < 0.1 < 100 < (bare - expected).abs().max()
+
+
+@slow
+def test_compiled_training_keeps_the_losses(data, tmp_path, monkeypatch):
+    """Dynamo and AOTAutograd as in `compile=True`; Inductor's C++ for the detector would take minutes."""
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model, **_: real(model, backend="aot_eager", fullgraph=True))
+    for compiled in (False, True):
+        model = YOLO("yolov8n.yaml")
+        model.train(
+            data=data, save_dir=str(tmp_path / str(compiled)), compile=compiled, **QUICK | {"epochs": 2}
+        )
+    assert hasattr(model.trainer.model, "_orig_mod")
+    for eager, compiled in zip(logged(tmp_path / "False"), logged(tmp_path / "True"), strict=True):
+        for name in LOGGED:
+            assert compiled[f"train/{name}"] == pytest.approx(eager[f"train/{name}"], rel=1e-2)
+
+
+@slow
+def test_two_ranks_end_with_identical_modules(data, tmp_path):
+    script = Path(__file__).with_name("yolo_cpu_ranks.py")
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    subprocess.run([sys.executable, script, data, tmp_path / "run"], env=environment, check=True, timeout=900)
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in (0, 1))
+    assert first["images"] != second["images"]
+    assert torch.equal(first["end"], second["end"])
+    assert not torch.equal(first["end"], first["start"])
+    assert first["settings"] == second["settings"] == ((5,), 9)
