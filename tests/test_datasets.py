@@ -139,6 +139,14 @@ def test_boxes_are_on_the_upright_image(tmp_path):
     assert data.splits["all"][0][0].shape == (3, 64, 96)
 
 
+def test_a_yolo_folder_without_a_yaml_leaves_stray_pictures_out(tmp_path):
+    (write_yolo(tmp_path) / "data.yaml").unlink()
+    draw(tmp_path / "runs" / "val" / "val_batch0_pred.jpg", SCENES[0])
+    data = datasets.read(tmp_path)
+    assert (data.names, len(data.splits["train"]), len(data.splits["val"])) == (["0", "1"], 4, 4)
+    assert counts(data) == {"images left out because their folder has no labels": 1}
+
+
 def test_yaml_lists_stale_paths_and_names_that_look_like_values(tmp_path):
     write_yolo(tmp_path)
     write(tmp_path / "val.txt", "./images/val/1.jpg\nimages/val/gone.jpg\n")

@@ -28,6 +28,8 @@ def load(files: list[Path]) -> Documents:
 def _classes(document: dict[str, Any]) -> dict[int, str]:
     """Without the placeholders: Roboflow's unused parent category, and an unused background."""
     categories = sorted(document["categories"], key=lambda category: int(category["id"]))
+    if any(category["name"] in (None, "") for category in categories):
+        raise ValueError("a category has an empty name")
     used = {int(annotation["category_id"]) for annotation in document["annotations"]}
 
     def is_placeholder(category: dict[str, Any]) -> bool:

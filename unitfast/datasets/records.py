@@ -93,7 +93,7 @@ class DetectionData:
         corners = np.sort(table[:, 1:].reshape(-1, 2, 2), axis=1)
         if unit:
             corners *= size
-        elif frame and min(frame) > 0 and tuple(frame) != size:
+        elif frame and all(0 < side < np.inf for side in frame) and tuple(frame) != size:
             if tuple(frame) == size[::-1]:
                 return self.note("images left out because their labels swap width and height", image)
             self.note("images of another size than their labels state, boxes rescaled", image)

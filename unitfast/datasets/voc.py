@@ -50,12 +50,13 @@ def _image_sets(files: list[Path]) -> dict[str, str]:
 
 
 def read(files: list[Path], data: DetectionData) -> None:
-    labels = {}
+    labels, unreadable = {}, set()
     for path in with_suffix(files, [".xml"]):
         try:
             labels[path] = _parse(path)
         except (ElementTree.ParseError, LookupError, ValueError) as error:
             data.note(UNREADABLE_LABELS, f"{path}: {error}")
+            unreadable.add(path.stem)
     data.names = sorted({name for label in labels.values() for name, *_ in label.objects})
     unlabelled = defaultdict(list)
     for image in with_suffix(files):
@@ -86,4 +87,5 @@ def read(files: list[Path], data: DetectionData) -> None:
         data.add(split, found, rows, label.frame)
     for remaining in unlabelled.values():
         for image in remaining:
-            data.note("images left out for want of a readable XML file", image)
+            if image.stem not in unreadable:
+                data.note("images left out for want of an XML file", image)

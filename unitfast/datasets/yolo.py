@@ -28,7 +28,7 @@ def find_yaml(files: list[Path]) -> Path | None:
     found = []
     for path in with_suffix(files, YAML_SUFFIXES):
         keys = _load_yaml(path).keys()
-        if keys & _SPLIT_KEYS and keys & {"names", "nc"}:
+        if path.stem == "data" or (keys & _SPLIT_KEYS and keys & {"names", "nc"}):
             found.append(path)
     found = [path for path in found if len(path.parts) == min(len(other.parts) for other in found)]
     found = [path for path in found if path.stem == "data"] or found
@@ -143,9 +143,13 @@ def read_folder(files: list[Path], data: DetectionData) -> None:
         data.names, *others = ([name for name in lines_of(path) if name] for path in lists)
         if any(names != data.names for names in others):
             raise ValueError(f"the class lists differ: {', '.join(map(str, lists))}. Make them the same")
+    labelled = {path.parent for path in with_suffix(files, [".txt"])}
     splits: dict[str, list[Path]] = {}
     for image in with_suffix(files):
-        splits.setdefault(split_of(image.parent, data.source), []).append(image)
+        if image.parent in labelled or _label_folder(image.parent) != image.parent:
+            splits.setdefault(split_of(image.parent, data.source), []).append(image)
+        else:  # such as an earlier run's plots
+            data.note("images left out because their folder has no labels", image)
     for split, images in splits.items():
         _add_images(images, split, data, whole_folders=True)
     if not data.names:
