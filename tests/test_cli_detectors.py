@@ -3,13 +3,14 @@ import shutil
 
 import pytest
 from detection_data import NAMES, SCENES, draw, snapshot, write, write_coco, write_voc, write_yolo
-from offline import isolate_ultralytics
+from offline import isolate_ultralytics, ultralytics_state  # noqa: F401
 
 from unitfast.cli import main
 
 ultralytics = isolate_ultralytics()
 from unitfast.integrations.ultralytics import UnitDetectionModel, UnitTrainer  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("ultralytics_state")
 slow = pytest.mark.slow
 QUICK = ["--imgsz", "64", "batch=4", "--device", "cpu", "--nbs", "4", "plots=False"]
 

@@ -9,15 +9,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from detection_data import NAMES, SCENES, picture_of, snapshot, write, write_coco, write_yolo
-from offline import isolate_ultralytics
+from offline import isolate_ultralytics, ultralytics_state  # noqa: F401
 from PIL import Image
 
-from unitfast import UnitModule, images
+from unitfast import UnitModule, datasets, images
 
 ultralytics = isolate_ultralytics()
 from unitfast.integrations.ultralytics import YOLO, UnitDetectionModel, UnitTrainer, prepare_data  # noqa: E402
 from unitfast.integrations.ultralytics.model import GREY, LOGGED  # noqa: E402
 
+pytestmark = pytest.mark.usefixtures("ultralytics_state")
 slow = pytest.mark.slow
 QUICK = {"imgsz": 64, "batch": 4, "nbs": 4, "epochs": 1, "plots": False, "device": "cpu", "verbose": False}
 OWN = {"init": "official", "stem_channels": (16, 16), "large_kernels": (5,), "loss_weights": {"sp": 3.0}}
@@ -238,6 +239,11 @@ def test_the_users_files_are_never_altered(tmp_path):
     np.testing.assert_allclose(labels[1]["bboxes"], [[0.65, 0.5, 0.7, 0.5]], atol=1e-6)
 
 
+def test_a_damaged_image_is_counted(tmp_path):
+    write(write_yolo(tmp_path) / "images" / "val" / "0.jpg", "no image")
+    assert "1 unreadable images" in datasets.read(tmp_path).report()
+
+
 def test_a_checkpoints_data_follows_edits_to_the_labels(tmp_path):
     staged = prepare_data(write_yolo(tmp_path), holdout=0.5)
     assert prepare_data(staged) == staged
@@ -346,12 +352,13 @@ def test_exports_hold_the_module(best, kind):
 
 
 @slow
-def test_compiled_training_keeps_the_losses(data, tmp_path, monkeypatch):
-    """Dynamo and AOTAutograd as in `compile=True`; Inductor's C++ for the detector would take minutes."""
-    real = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda model, **_: real(model, backend="aot_eager", fullgraph=True))
+def test_compiled_training_keeps_the_losses(data, tmp_path):
+    layers = (
+        "backbone: [[-1, 1, Conv, [16, 3, 4]], [-1, 1, Conv, [16, 3, 2]]]\nhead: [[[1], 1, Detect, [nc]]]"
+    )
+    small = write(tmp_path / "small.yaml", f"nc: 2\n{layers}")  # compiles in seconds
     for compiled in (False, True):
-        model = YOLO("yolov8n.yaml")
+        model = YOLO(small)
         model.train(
             data=data, save_dir=str(tmp_path / str(compiled)), compile=compiled, **QUICK | {"epochs": 2}
         )

@@ -85,7 +85,8 @@ class DetectionData:
             size = _upright_size(image)
         except FileNotFoundError:
             return self.note(MISSING_IMAGES, image)
-        except (OSError, Image.DecompressionBombError):
+        # ultralytics patches Pillow to import a HEIF plug-in for any file that it cannot identify.
+        except (OSError, ImportError, Image.DecompressionBombError):
             return self.note("unreadable images", image)
         table = np.array(rows, dtype=np.float64).reshape(-1, 5)
         if not np.isfinite(table).all():
