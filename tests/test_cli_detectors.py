@@ -120,6 +120,8 @@ def test_a_tiny_set_is_overfitted_and_scored(overfitted, tmp_path, capsys):
         write(label, "".join(f"{1 - int(row[0])}{row[1:]}\n" for row in label.read_text().splitlines()))
     assert unitfast(*command, "--data", other, "plots=False") == 0
     assert json.loads((tmp_path / "scores.json").read_text())["AP"] == scores["AP"]
+    assert unitfast(*command, "--data", other, "--holdout", 0.5, "plots=False") == 0
+    assert json.loads((tmp_path / "scores.json").read_text())["boxes"] == 2
 
 
 @slow

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from detection_data import NAMES, write_yolo
 from tiny_detectors import transformers_detector
 
 from unitfast import UnitModule
@@ -60,3 +61,16 @@ def test_any_model(example):
     losses = [float(text) for text in re.findall(r"loss (\S+)", example(EXAMPLES / "train_any_model.py"))]
     assert len(losses) == 3
     assert losses[-1] < losses[0]
+
+
+def test_the_examples_scoring(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from training_loop import print_coco_scores
+
+    from unitfast import datasets
+
+    split = datasets.read(write_yolo(tmp_path)).splits["val"]
+    for shift, expected in ((0, "1.000"), (100, "0.000")):
+        answers = iter([target | {"boxes": target["boxes"] + shift} for _, target in split])
+        print_coco_scores(split, NAMES, lambda _, answers=answers: next(answers))
+        assert re.search(r"Average Precision.* = (\S+)", capsys.readouterr().out)[1] == expected

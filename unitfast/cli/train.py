@@ -35,8 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _absolute(name: str) -> str:
-    return str(Path(name).resolve()) if Path(name).exists() else name
+def _request(arguments: argparse.Namespace) -> dict[str, str]:
+    """With absolute paths. A bare yolov8n.pt stays bare, since it is a file only after its download."""
+    data, model = Path(arguments.data), Path(arguments.model)
+    return {
+        "data": str(data.resolve()) if data.exists() else arguments.data,
+        "model": str(model.resolve()) if model.parent.parts and model.exists() else arguments.model,
+        "method": arguments.method,
+    }
 
 
 def _check_same_command(run: Path, command: dict[str, Any]) -> None:
@@ -81,11 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     if "unit" in settings and (arguments.method == "plain" or settings["unit"] is False):
         raise ValueError("unit= sets up the module of --method unit; --method plain trains without one")
     folder: Path = arguments.output
-    request = {
-        "data": _absolute(arguments.data),
-        "model": _absolute(arguments.model),
-        "method": arguments.method,
-    }
+    request = _request(arguments)
     command = json.loads(json.dumps(request | settings, default=str))
     settings |= {"data": request["data"], "save_dir": str(folder.resolve())}
 

@@ -23,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="OUT", help="a folder for the plots (default: runs/detect/val)"
     )
     detectors.add_settings(
-        parser, imgsz="default: the size it was trained at", split="val (the default), test or train"
+        parser,
+        imgsz="default: the size it was trained at",
+        split="val (the default), test or train",
+        holdout="score the images that train --holdout kept back",
     )
 
 
@@ -63,7 +66,7 @@ def _table(summary: dict[str, Any]) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = {"verbose": False} | detectors.read_settings(arguments)
+    settings = {"verbose": False} | detectors.read_settings(arguments, own=["holdout"])
     if arguments.output:
         settings["save_dir"] = str(arguments.output)
     metrics = detectors.load(arguments.weights).val(data=arguments.data, **settings)

@@ -47,12 +47,15 @@ class YOLO(ultralytics.YOLO):
                 kwargs["unit"] = edited | ({} if unit is True else dict(unit))
         return super().train(trainer or UnitTrainer, **kwargs)
 
-    def val(self, validator: Any = None, **kwargs: Any) -> Any:
+    def val(self, validator: Any = None, *, holdout: float | None = None, **kwargs: Any) -> Any:
+        """The data's classes are matched to the model's by name. `holdout` is as in `train`."""
         if data := kwargs.get("data") or self._val_data():
             names: list[str] | None = list(self.names.values())
             if kwargs.get("single_cls", self.overrides.get("single_cls")):
                 names = None
-            kwargs["data"] = prepare_data(data, split=kwargs.get("split", "val"), names=names)
+            kwargs["data"] = prepare_data(
+                data, split=kwargs.get("split", "val"), holdout=holdout, names=names
+            )
         return super().val(validator, **kwargs)
 
     def export(self, **kwargs: Any) -> str:
