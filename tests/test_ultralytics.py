@@ -12,9 +12,10 @@ from detection_data import NAMES, SCENES, picture_of, snapshot, write, write_coc
 from offline import isolate_ultralytics, ultralytics_state  # noqa: F401
 from PIL import Image
 
-from unitfast import UnitModule, datasets, images
+from unitfast import UnitModule, images
 
 ultralytics = isolate_ultralytics()
+from unitfast import datasets  # noqa: E402
 from unitfast.integrations.ultralytics import YOLO, UnitDetectionModel, UnitTrainer, prepare_data  # noqa: E402
 from unitfast.integrations.ultralytics.model import GREY, LOGGED  # noqa: E402
 
