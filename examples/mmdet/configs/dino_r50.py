@@ -1,0 +1,12 @@
+_base_ = ["mmdet::dino/dino-4scale_r50_8xb2-12e_coco.py", "_base_/resnet.py"]
+
+_base_.unit_preprocessor.unit_module.loss_t.loss_weight = 1000
+model = dict(
+    type="UnitDINO",
+    data_preprocessor=_base_.unit_preprocessor,
+    bbox_head=dict(num_classes=_base_.duo_classes),
+)
+train_dataloader = _base_.duo_train
+val_dataloader = test_dataloader = _base_.duo_test
+val_evaluator = test_evaluator = _base_.duo_metric
+auto_scale_lr = _base_.duo_scale_lr

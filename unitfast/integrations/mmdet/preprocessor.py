@@ -1,0 +1,91 @@
+"""Runs the module on a batch before the library's own preprocessing."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.models.data_preprocessors import DetDataPreprocessor
+from mmengine.model import BaseModule
+from mmengine.registry import MODELS
+from torch import Tensor
+
+from unitfast.integrations.mmdet.parts import Config, InitConfig
+from unitfast.interface import Losses
+
+PAD_MODES = ("reflect", "circular")
+
+
+@MODELS.register_module()
+class UnitDetDataPreprocessor(DetDataPreprocessor, BaseModule):
+    """Enhances BGR images in 0..255, then swaps channels, normalises and pads as its base does.
+
+    In training its result has the module's losses under `unit_losses`. mmengine hands that to the
+    detector's `forward`, so the losses are among DDP's outputs and every `train_step` sees them.
+    """
+
+    def __init__(
+        self,
+        unit_module: Config,
+        pad_mode: str = "reflect",
+        *args: Any,
+        init_cfg: InitConfig = None,
+        **kwargs: Any,
+    ) -> None:
+        if pad_mode not in PAD_MODES:
+            raise ValueError(f"pad_mode must be one of {PAD_MODES}, got {pad_mode!r}")
+        super().__init__(*args, **kwargs)
+        self.init_cfg = deepcopy(init_cfg)
+        self.pad_mode = pad_mode
+        self.unit_module = MODELS.build(unit_module)
+        self._kept: dict[str, Tensor] | None = None
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        """Within it, `init_weights()` first undoes what a parent's `init_cfg` has done to the module."""
+        self._kept = deepcopy(self.unit_module.state_dict())
+        try:
+            yield
+        finally:
+            self._kept = None
+
+    def init_weights(self) -> None:
+        if self._kept is not None:
+            self.unit_module.load_state_dict(self._kept)
+        super().init_weights()
+
+    def forward(self, data: dict[str, Any], training: bool = False) -> dict[str, Any]:
+        enhanced, losses = self.enhance(self.cast_data(data["inputs"]), training)
+        result = super().forward({**data, "inputs": enhanced}, training)
+        return {**result, "unit_losses": losses} if training else result
+
+    def enhance(
+        self, images: Tensor | Sequence[Tensor], training: bool
+    ) -> tuple[Tensor | list[Tensor], Losses]:
+        """What each image would give alone, padded and cropped back, and the mean of their losses."""
+        padded = [self._pad(image) for image in images]
+        same_sized = defaultdict(list)
+        for index, image in enumerate(padded):
+            same_sized[image.shape].append(index)
+
+        enhanced: dict[int, Tensor] = {}
+        losses: Losses = {}
+        for indices in same_sized.values():
+            batch, batch_losses = self.enhance_batch(torch.stack([padded[i] for i in indices]), training)
+            enhanced.update(zip(indices, batch.unbind(), strict=True))
+            for name, loss in batch_losses.items():
+                losses[name] = losses.get(name, 0) + loss * (len(indices) / len(padded))
+        return [enhanced[i][:, : image.shape[1], : image.shape[2]] for i, image in enumerate(images)], losses
+
+    def enhance_batch(self, batch: Tensor, training: bool) -> tuple[Tensor, Losses]:
+        if batch.dtype != torch.uint8:  # the kernels scale uint8 as they read it
+            batch = batch.float() / 255
+        enhanced, losses = self.unit_module(batch, True) if training else (self.unit_module(batch), {})
+        return enhanced * 255, losses
+
+    def _pad(self, image: Tensor) -> Tensor:
+        bottom, right = (-size % self.pad_size_divisor for size in image.shape[-2:])
+        return F.pad(image, (0, right, 0, bottom), self.pad_mode) if bottom or right else image
