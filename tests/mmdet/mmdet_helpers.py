@@ -1,4 +1,5 @@
 from pathlib import Path
+from uuid import uuid4
 
 import launch
 import torch
@@ -78,6 +79,8 @@ def batch_of(images):
 def shrunk(config_name, side=96):
     """Launcher arguments for a shipped config at a small size, with no download and no workers."""
     options = ["model.backbone.init_cfg=None", "randomness.seed=0", "default_hooks.logger.interval=1"]
+    # mmengine keeps one visualizer and one log per name for the life of the process.
+    options += [f"visualizer.name=run{uuid4().hex}", f"experiment_name=run{uuid4().hex}"]
     for split, resize in (("train", 2), ("val", 1), ("test", 1)):
         loader = f"{split}_dataloader"
         options += [f"{loader}.num_workers=0", f"{loader}.persistent_workers=False", f"{loader}.batch_size=2"]

@@ -28,6 +28,10 @@ PAPER = {
     "dino_r50": ("AdamW", 1e-4, 1e-4, 12, 1000, 0.01, 0.1),
 }
 FEW_PROPOSALS = ["model.train_cfg.rpn_proposal.max_per_img=16", "model.test_cfg.rpn.max_per_img=16"]
+KEEP_ALL_BOXES = [
+    "model.test_cfg.score_thr=0",
+    "model.test_cfg.rcnn.score_thr=0",
+]  # the detectors are untrained
 SMALLER = {
     "faster_rcnn_r50": FEW_PROPOSALS,
     "cascade_rcnn_r50": FEW_PROPOSALS,
@@ -42,8 +46,8 @@ def values_under(config, key):
 
 
 def logged_rows(work_dir):
-    files = sorted(work_dir.glob("*/vis_data/scalars.json"))
-    return [json.loads(line) for line in files[-1].read_text().splitlines()]
+    (scalars,) = work_dir.glob("*/vis_data/scalars.json")
+    return [json.loads(line) for line in scalars.read_text().splitlines()]
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +78,10 @@ def test_config_has_the_papers_settings(name):
 
 @pytest.mark.parametrize("name", PAPER)
 def test_detector_takes_a_training_and_a_validation_step(name, drawn_duo, tmp_path):
-    arguments = [*shrunk(name), *SMALLER.get(name, []), "train_cfg.max_epochs=1"]
+    # YOLOv6's last layers start at 0 and its first step has learning rate 0, so it needs a second.
+    steps = 2 if name == "yolov6_s" else 1
+    arguments = [*shrunk(name), *SMALLER.get(name, []), *KEEP_ALL_BOXES]
+    arguments += [f"train_cfg.max_epochs={steps}", f"train_cfg.val_interval={steps}"]
     arguments += ["default_hooks.checkpoint=None", "--data-root", str(drawn_duo), "--work-dir", str(tmp_path)]
     stepped = {}
 
@@ -86,9 +93,10 @@ def test_detector_takes_a_training_and_a_validation_step(name, drawn_duo, tmp_pa
         runner = launch.main(arguments)
     model = runner.model
     module = model.data_preprocessor.unit_module
-    assert runner.iter == 1
+    assert runner.iter == steps
     assert all(0 < stepped[weight] < math.inf for weight in module.parameters())
-    training = logged_rows(tmp_path)[0]
+    *_, training, validation = logged_rows(tmp_path)
+    assert 0 <= validation["coco/bbox_mAP"] <= 1  # absent if there were no detections to score
     assert all(0 < training[loss] < math.inf for loss in {*LOSSES, "loss"})
     assert training["loss"] > sum(training[loss] for loss in LOSSES)
 
@@ -104,7 +112,8 @@ def test_detector_takes_a_training_and_a_validation_step(name, drawn_duo, tmp_pa
 
 def test_trains_saves_resumes_and_evaluates_on_uodd(uodd_as_duo, tmp_path):
     def arguments(folder, epochs, *more):
-        options = [f"train_cfg.max_epochs={epochs}", "default_hooks.checkpoint.interval=1"]
+        options = [f"train_cfg.max_epochs={epochs}", "default_hooks.checkpoint.interval=1", *KEEP_ALL_BOXES]
+        options += [f"{split}_evaluator.outfile_prefix={tmp_path / split}" for split in ("val", "test")]
         places = ["--data-root", str(uodd_as_duo), "--work-dir", str(tmp_path / folder)]
         return [*shrunk("yolov5_s", 128), *options, *places, *more]
 
@@ -132,9 +141,10 @@ def test_trains_saves_resumes_and_evaluates_on_uodd(uodd_as_duo, tmp_path):
 
     tested = launch.main(arguments("test", 2, "--test", str(tmp_path / "run" / "epoch_2.pth")))
     torch.testing.assert_close(dict(tested.model.state_dict()), dict(second["state_dict"]), rtol=0, atol=0)
-    for metric in ("coco/bbox_mAP", "coco/bbox_mAP_50"):
-        score = tested.message_hub.get_scalar(f"test/{metric}").current()
-        assert score == resumed.message_hub.get_scalar(f"val/{metric}").current()
+    in_training, afterwards = (json.loads((tmp_path / f"{s}.bbox.json").read_text()) for s in ("val", "test"))
+    assert len({box["image_id"] for box in afterwards}) == 4
+    assert afterwards == in_training
+    assert 0 <= tested.message_hub.get_scalar("test/coco/bbox_mAP").current() <= 1
 
     torch.save(
         {"state_dict": {k: v for k, v in second["state_dict"].items() if k != stem}}, tmp_path / "x.pth"

@@ -6,6 +6,8 @@ unit_preprocessor = dict(type="UnitYOLOv5DetDataPreprocessor", unit_module=_base
 duo_resize = dict(type="mmdet.Resize", scale=(640, 640), keep_ratio=True)
 duo_pad = dict(type="mmdet.Pad", pad_to_square=True, pad_val=dict(img=(114, 114, 114)))
 duo_train = dict(
+    # Inherited from another package, it would carry a _scope_ that mmengine passes to the function.
+    collate_fn=dict(_delete_=True, type="yolov5_collate"),
     dataset=dict(
         pipeline=[
             dict(type="LoadImageFromFile"),
@@ -16,7 +18,7 @@ duo_train = dict(
             dict(type="mmdet.RandomFlip", prob=0.5),
             dict(type="mmdet.PackDetInputs"),
         ]
-    )
+    ),
 )
 duo_test = dict(
     dataset=dict(
