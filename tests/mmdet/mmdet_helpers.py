@@ -1,8 +1,12 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 from uuid import uuid4
 
 import launch
 import torch
+import torch.distributed as dist
 from mmdet.structures import DetDataSample
 from mmengine.config import Config
 from mmengine.registry import MODELS
@@ -86,6 +90,35 @@ def shrunk(config_name, side=96):
         options += [f"{loader}.num_workers=0", f"{loader}.persistent_workers=False", f"{loader}.batch_size=2"]
         options += [f"{loader}.pin_memory=False", f"{loader}.dataset.pipeline.{resize}.scale=({side},{side})"]
     return [str(CONFIGS / f"{config_name}.py"), "--cfg-options", "train_cfg.val_interval=1", *options]
+
+
+def run_on_two_ranks(function, folder, *arguments):
+    """Calls function(rank, folder, *arguments) in two processes, joined by gloo over loopback."""
+    script = (
+        "import sys, launch; launch.register_types(); import mmdet_helpers; "
+        f"from {function.__module__} import {function.__name__} as function; "
+        "mmdet_helpers.be_rank(function, *sys.argv[1:])"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GLOO_SOCKET_IFNAME": "lo"}
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", script, folder, *arguments],
+            env=environment | {"LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(600) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+def be_rank(function, folder, *arguments):
+    rank = int(os.environ["LOCAL_RANK"])
+    dist.init_process_group("gloo", Path(folder, "store").as_uri(), rank=rank, world_size=2)
+    function(rank, folder, *arguments)
+    dist.destroy_process_group()
 
 
 def fused_calls(profile):

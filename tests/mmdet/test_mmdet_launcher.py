@@ -6,8 +6,9 @@ import sys
 import launch
 import pytest
 import torch
-from mmdet_helpers import CONFIGS, LAUNCHER, LOSSES, PREFIX, fused_calls, shrunk
+from mmdet_helpers import CONFIGS, LAUNCHER, LOSSES, PREFIX, fused_calls, run_on_two_ranks, shrunk
 from mmengine.config import Config
+from mmengine.model import MMDistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 # Optimiser, learning rate, weight decay, epochs and the weights of loss_t and loss_sp, from the
@@ -153,6 +154,25 @@ def test_trains_saves_resumes_and_evaluates_on_uodd(uodd_as_duo, tmp_path):
         launch.main(arguments("test", 2, "--test", str(tmp_path / "x.pth")))
 
 
+def launch_rank(rank, folder, data_root):
+    options = ["train_cfg.max_epochs=2", "train_cfg.val_interval=2", "model_wrapper_cfg.device_ids=None"]
+    options += ["train_dataloader.batch_size=1", "train_dataloader.num_workers=1", *KEEP_ALL_BOXES]
+    runner = launch.main([*shrunk("yolox_s"), *options, "--data-root", data_root, "--work-dir", folder])
+    assert isinstance(runner.model, MMDistributedDataParallel)
+    module = runner.model.module.data_preprocessor.unit_module
+    torch.save(module.state_dict(), f"{folder}/rank{rank}.pt")
+
+
+def test_two_ranks_train_and_validate_in_step(drawn_duo, tmp_path):
+    run_on_two_ranks(launch_rank, tmp_path, drawn_duo)
+    first, second = (torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert first["t_head.conv2.conv.bias"].all()  # it starts at 0, and each rank had another image
+    *_, training, validation = logged_rows(tmp_path)
+    assert training.keys() > LOSSES
+    assert "coco/bbox_mAP" in validation
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -168,8 +188,7 @@ def test_launcher_names_what_is_missing(arguments, message, tmp_path, monkeypatc
     assert not list(tmp_path.iterdir())
 
 
-def test_amp_and_torchrun_reach_the_config(tmp_path, monkeypatch):
+def test_amp_reaches_the_config(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("LOCAL_RANK", "0")
     config = launch.read_config(launch.parse_arguments([str(CONFIGS / "yolov8_s.py"), "--amp"]))
-    assert (config.launcher, config.optim_wrapper.type) == ("pytorch", "AmpOptimWrapper")
+    assert config.optim_wrapper.type == "AmpOptimWrapper"

@@ -99,9 +99,10 @@ def test_an_official_checkpoint_loads_unconverted(shared, monkeypatch):
     known = safetensors.torch.load_file(shared("official/default_2x64x64.safetensors"))
     model = build(small_retinanet())
     stored = load_checkpoint(model, str(shared("official/mmengine_checkpoint.pth")))["state_dict"]
-    assert {name for name in model.state_dict() if name.startswith("data_preprocessor")} == {
+    # In the same order too, which is how a resumed optimiser finds its state.
+    assert list(model.data_preprocessor.state_dict(prefix="data_preprocessor.")) == [
         name for name in stored if name.startswith(PREFIX)
-    }
+    ]
     ours = model.data_preprocessor
     found = ours({"inputs": list(known["image"] * 255)})["inputs"]
     bgr = (found * ours.std + ours.mean).flip(1) / 255

@@ -3,8 +3,7 @@ import sys
 
 import pytest
 import torch
-import torch.distributed as dist
-from mmdet_helpers import LAUNCHER, LOSSES, batch_of, build, random_images, small_retinanet
+from mmdet_helpers import LAUNCHER, LOSSES, batch_of, build, random_images, run_on_two_ranks, small_retinanet
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 
@@ -81,7 +80,6 @@ DDP_CASES = [
 
 
 def train_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     results = []
     for changes, options in DDP_CASES:
         model = new_model(changes)
@@ -91,23 +89,10 @@ def train_rank(rank, folder):
         logs = [parallel.train_step(rank_batch(rank), OptimWrapper(optimizer)) for _ in range(3)]
         results.append((list(logs[-1]), seen))
     torch.save(results, f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
 
 
-def test_two_ranks_average_the_gradients_of_all_losses(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setenv("PYTHONPATH", f"{LAUNCHER.parent}:{':'.join(sys.path)}")
-    script = (
-        "import sys, launch; launch.register_types(); from test_mmdet_training import train_rank; "
-        "train_rank(int(sys.argv[1]), sys.argv[2])"
-    )
-    ranks = [subprocess.Popen([sys.executable, "-c", script, str(rank), tmp_path]) for rank in range(2)]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-
+def test_two_ranks_average_the_gradients_of_all_losses(tmp_path):
+    run_on_two_ranks(train_rank, tmp_path)
     results = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
     for (changes, _), *by_rank in zip(DDP_CASES, *results, strict=True):
         expected = gradients(new_model(changes), [rank_batch(0), rank_batch(1)])
@@ -126,6 +111,7 @@ def test_mmdet_alone_is_enough():
     script = """
 import sys
 sys.modules["mmyolo"] = None  # as if it were not installed
+sys.path.insert(0, sys.argv[2])
 import stand_ins
 stand_ins.install()
 from mmengine import Config, MODELS
@@ -133,7 +119,6 @@ config = Config.fromfile(sys.argv[1])  # its custom_imports names the plug-in
 config.model.backbone.update(depth=18, base_channels=8)
 print(type(MODELS.build(config.model)).__name__, "UnitYOLODetector" in MODELS.module_dict)
 """
-    script = f"import sys; sys.path.insert(0, sys.argv[2])\n{script}"
     command = [sys.executable, "-c", script, LAUNCHER.parent / "configs/fcos_r50.py", LAUNCHER.parent]
     result = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, timeout=600)
     assert result.stdout.split()[-2:] == ["UnitFCOS", "False"]

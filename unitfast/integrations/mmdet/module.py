@@ -2,7 +2,7 @@
 
 import os
 from copy import deepcopy
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from mmengine.model import BaseModule
 from mmengine.registry import MODELS
@@ -86,7 +86,7 @@ class UnitModule(unitfast.UnitModule, BaseModule):
     def _last_bias(self) -> Tensor:
         if hasattr(self, "loss_acc"):
             return super()._last_bias()
-        return self.t_head.conv2.conv.bias
+        return cast(Tensor, self.t_head.conv2.conv.bias)
 
     def save_checkpoint(self, path: str | os.PathLike[str], channel_order: str = "bgr") -> None:
         """Writes a file that `unitfast.UnitModule.from_checkpoint` turns into a module for RGB."""
