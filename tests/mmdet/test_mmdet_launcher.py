@@ -11,6 +11,8 @@ from mmengine.config import Config
 from mmengine.model import MMDistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+import unitfast
+
 # Optimiser, learning rate, weight decay, epochs and the weights of loss_t and loss_sp, from the
 # paper's Tables 11 and 12; then the official configs' limit on the gradient norm.
 PAPER = {
@@ -139,6 +141,9 @@ def test_trains_saves_resumes_and_evaluates_on_uodd(uodd_as_duo, tmp_path):
     assert torch.equal(weight, first["ema_state_dict"][f"module.{stem}"])  # EMAHook stores them swapped
     assert "momentum_buffer" in state
     assert not torch.equal(first["state_dict"][stem], second["state_dict"][stem])
+
+    for_rgb = unitfast.UnitModule.from_checkpoint(tmp_path / "run" / "epoch_2.pth")
+    assert torch.equal(for_rgb.unit_backbone.stem[0].conv.weight, second["state_dict"][stem].flip(1))
 
     tested = launch.main(arguments("test", 2, "--test", str(tmp_path / "run" / "epoch_2.pth")))
     torch.testing.assert_close(dict(tested.model.state_dict()), dict(second["state_dict"]), rtol=0, atol=0)

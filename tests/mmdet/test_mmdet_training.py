@@ -3,9 +3,12 @@ import sys
 
 import pytest
 import torch
+from mmdet.models import ATSS
 from mmdet_helpers import LAUNCHER, LOSSES, batch_of, build, random_images, run_on_two_ranks, small_retinanet
 from mmengine.model import BaseModel, MMDistributedDataParallel
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
+
+from unitfast.integrations.mmdet import UnitDetectorMixin
 
 WITHOUT_PREDICTOR = {"data_preprocessor.unit_module.loss_acc": None}
 PREDICTOR_WEIGHTED_0 = {"data_preprocessor.unit_module.loss_acc.loss_weight": 0}
@@ -99,6 +102,21 @@ def test_two_ranks_average_the_gradients_of_all_losses(tmp_path):
         for logged, seen in by_rank:
             assert LOSSES - set(logged) == ({"loss_acc"} if changes else set())
             torch.testing.assert_close(seen, [expected] * 3, rtol=1e-4, atol=1e-6)  # a float32 detector
+
+
+def test_the_mixin_adds_the_losses_to_another_detector():
+    class UnitATSS(UnitDetectorMixin, ATSS):
+        pass
+
+    config = small_retinanet(type=UnitATSS)
+    config.bbox_head = {"type": "ATSSHead", "num_classes": 4, "in_channels": 16, "feat_channels": 32}
+    config.bbox_head.anchor_generator = {"type": "AnchorGenerator", "ratios": [1.0], "scales": [4]}
+    config.bbox_head.anchor_generator.strides = [8, 16, 32, 64, 128]
+    config.bbox_head.loss_bbox = {"type": "GIoULoss"}
+    config.train_cfg.assigner = {"type": "ATSSAssigner", "topk": 9}
+    model = build(config)
+    log = model.train_step(rank_batch(0), OptimWrapper(recording_sgd(model)[0]))
+    assert log.keys() > LOSSES | {"loss_centerness"}
 
 
 def test_mmengines_train_steps_are_its_own():
