@@ -4,6 +4,7 @@
 #include "cpu/depthwise_conv.h"
 #include "cpu/head.h"
 #include "cpu/pointwise.h"
+#include "cpu/predictor.h"
 #include "cpu/residual.h"
 #include "cpu/stem.h"
 
@@ -28,6 +29,8 @@ void bind_stages(py::module_& module) {
   bind("residual", residual<T>);
   bind("residual_backward", residual_backward<T>);
   bind("pool", pool<T>);
+  bind("predictor", predictor<T>);
+  bind("predictor_backward", predictor_backward<T>);
   bind("head", head<T>);
   bind("head_backward", head_backward<T>);
   bind("tail", tail<T>);

@@ -33,10 +33,10 @@ def test_opcheck_operators(layout):
 def test_opcheck_network(views):
     module, _ = pair(dtype=torch.float32, stem_channels=(16, 16), large_kernels=(3,))
     image = torch.rand(2, 3, 9, 10, requires_grad=True)
-    flags = (True, views == 2, views == 2, False, True)  # check_range, losses, pool, show, save
+    flags = (views == 2, views == 2, True, False, True)  # pixel_losses, cast_loss, check_range, show, save
     torch.library.opcheck(
         torch.ops.unitfast.unit_network,
-        (image, module._weights(), 0.9, 0.001, None, torch.float32, views, *flags),
+        (image, module._weights(views == 2), 0.9, 0.001, None, torch.float32, views, *flags),
     )
 
 

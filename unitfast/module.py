@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from unitfast import kernels, reference
-from unitfast.interface import PIXEL_LOSSES, Outputs
-from unitfast.ops.network import check_sizes, unit_network
+from unitfast.interface import DEFAULT_LOSS_WEIGHTS, Outputs
+from unitfast.ops.network import unit_network
+from unitfast.ops.parameters import check_sizes
 
 
 class UnitModule(reference.UnitModule):
@@ -38,7 +39,7 @@ class UnitModule(reference.UnitModule):
             return "reference"
         return kernels.backend_for(device).name
 
-    def _weights(self) -> list[Tensor]:
+    def _weights(self, with_predictor: bool) -> list[Tensor]:
         """The network's parameters in state-dict order, read as attributes so that
         `functional_call`, parametrizations and DataParallel replicas all work."""
         weights: list[Tensor] = []
@@ -55,7 +56,12 @@ class UnitModule(reference.UnitModule):
             add(block.pw1, block.dw.dw_large, block.dw.dw_small, block.pw2)
             weights.extend((block.norm.weight, block.norm.bias))
         add(self.t_head.conv1)
-        return [*weights, self.t_head.conv2.conv.weight, self._last_bias()]
+        weights.extend((self.t_head.conv2.conv.weight, self._last_bias()))
+        for linear in (self.loss_acc.down_conv, *self.loss_acc.acc_head) if with_predictor else ():
+            assert isinstance(linear, nn.Conv2d | nn.Linear)
+            assert linear.bias is not None
+            weights.extend((linear.weight, linear.bias))
+        return weights
 
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
         exporting = (
@@ -65,20 +71,15 @@ class UnitModule(reference.UnitModule):
             return super()._run(image, losses, show)
         out = unit_network(
             image,
-            self._weights(),
+            self._weights("acc" in losses),
             alpha=self.alpha,
             t_min=self.t_min,
             pad_value=self.pad_value,
             check_range=self.check_range,
-            views=2 if "t" in losses or "sp" in losses else 1,
-            losses=any(name in losses for name in PIXEL_LOSSES),
-            pool="acc" in losses,
+            losses=losses,
             show=show,
         )
-        background = out.light[:, :, None, None]
-        values = {}
-        if out.losses is not None:
-            values = dict(zip(PIXEL_LOSSES, out.losses.unbind(), strict=True))
-        if out.pooled is not None:
-            values["acc"] = self.loss_acc(out.pooled, background)
-        return Outputs(out.enhanced, out.transmission, background, values)
+        values = (
+            {} if out.losses is None else dict(zip(DEFAULT_LOSS_WEIGHTS, out.losses.unbind(), strict=True))
+        )
+        return Outputs(out.enhanced, out.transmission, out.light[:, :, None, None], values)

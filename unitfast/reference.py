@@ -155,10 +155,7 @@ class ColourCastPredictor(nn.Module):
 
     def forward(self, pooled: Tensor, background: Tensor) -> Tensor:
         """The assisting colour-cast loss, from the 7x7 pooled feature."""
-        # The 1x1 convolution as a product: torch picks conv2d's algorithm, and so its bits, by thread count.
-        weight = self.down_conv.weight.flatten(1)
-        cells = F.linear(pooled.to(weight.dtype).flatten(2).mT, weight, self.down_conv.bias)
-        cast = self.acc_head(cells.mT)
+        cast = self.acc_head(self.down_conv(pooled.to(self.down_conv.weight.dtype)).flatten(2))
         return mean((cast.to(background.dtype) - background.flatten(2)).square())
 
 

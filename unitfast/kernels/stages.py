@@ -57,7 +57,7 @@ class Cotangents(NamedTuple):
 
     enhanced: Tensor | None  # [N, 3, H, W]
     transmission: Tensor | None  # [N, 3, H, W], of the first view
-    losses: Tensor | None  # [N, 4] exact
+    losses: Tensor | None  # [N, 4 or more] exact
 
 
 class Backend(Protocol):
@@ -70,6 +70,9 @@ class Backend(Protocol):
 
     def images_per_pass(self, images: int, pixels: int) -> int:
         """How many images go through all the stages together."""
+
+    def prepare_weights(self, weights: Sequence[Tensor], exact: torch.dtype) -> list[Tensor]:
+        """The same values and shapes, in the dtype and strides that the stages want."""
 
     def background(self, image: Tensor, pad_value: float | None, light: Tensor, survey: Tensor) -> None:
         """`survey` is [N, 3] exact: pixels that are not bars, lowest and highest finite value."""
@@ -130,6 +133,25 @@ class Backend(Protocol):
     def pool(self, x: Activation, pooled: Tensor, winners: Tensor) -> None:
         """Both are [N, C, 7, 7], of the first view: exact values, and their int64 pixel indices."""
 
+    def predictor(
+        self, pooled: Tensor, light: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor], loss: Tensor
+    ) -> None:
+        """Four layers, the convolution as a matrix first. `loss` is [N] exact, with any stride."""
+
+    def predictor_backward(
+        self,
+        dloss: Tensor,
+        pooled: Tensor,
+        light: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor],
+        dweights: Sequence[Tensor],
+        dbiases: Sequence[Tensor],
+        dpooled: Tensor,
+        dlight: Tensor,
+    ) -> None:
+        """Adds to `dlight`. The second view's parameter gradients are 0."""
+
     def head(self, x: Activation, weight: Tensor, out: Activation) -> None: ...
 
     def head_backward(
@@ -153,7 +175,8 @@ class Backend(Protocol):
         losses: Tensor | None,
         colour: Tensor | None,
     ) -> None:
-        """Exact: `transmission` [B, 3, H, W], `losses` [N, 4] (t, sp, tv, cc) and mean `colour` [N, 3]."""
+        """Exact: `transmission` [B, 3, H, W], J's mean `colour` [N, 3], and the first four columns
+        of `losses` (t, sp, tv, cc)."""
 
     def tail_backward(
         self,

@@ -34,7 +34,7 @@ def _forward(fake: bool, x: Tensor, weight: Tensor) -> Tensor:
     _check(x, weight)
     out = _empty_like(call, x)
     if call.has_work(x):
-        call.backend.depthwise_conv(call.native(x), call.native(weight), out)
+        call.backend.depthwise_conv(call.native(x), call.weights([weight])[0], out)
     return out.to(x.dtype)
 
 
@@ -48,7 +48,7 @@ def _backward(
     per_sample = call.empty(x.shape[0], weight.numel()) if need_weight else None
     if call.has_work(x):
         call.backend.depthwise_conv_backward(
-            call.native(dout), call.native(x), call.native(weight), dx, per_sample
+            call.native(dout), call.native(x), call.weights([weight])[0], dx, per_sample
         )
     return call.returned(dx, None if per_sample is None else sum_samples(per_sample).view(weight.shape))
 

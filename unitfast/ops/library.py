@@ -43,6 +43,9 @@ class Call:
             return tensor
         return tensor.to(self.native_dtype(tensor.dtype))
 
+    def weights(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return weights if self.fake else self.backend.prepare_weights(weights, self.exact)
+
     def returned(self, *tensors: Tensor | None) -> list[Tensor]:
         """Operators cannot return None, so an empty tensor stands for it."""
         return [self.empty(0) if tensor is None else tensor for tensor in tensors]

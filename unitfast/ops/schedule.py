@@ -12,50 +12,16 @@ from torch import Tensor
 
 from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Cotangents, Gradient, Scene
 from unitfast.ops.library import Call
+from unitfast.ops.parameters import Block, Layer, Network
 
 
-class Layer(NamedTuple):
-    weight: Tensor
-    gamma: Tensor
-    beta: Tensor
+class Products(NamedTuple):
+    """What forward makes on the way and backward reads. Each is made only if it is given."""
 
-
-class Block(NamedTuple):
-    first: Layer
-    large: Layer
-    small: Layer
-    last: Layer
-    norm: Layer  # has no convolution; its `weight` is `gamma` again
-
-
-class Network(NamedTuple):
-    """The parameters, or their gradients."""
-
-    image_stem: Layer
-    stem: Layer
-    blocks: list[Block]
-    head: Layer
-    tail_weight: Tensor
-    tail_bias: Tensor
-
-    @classmethod
-    def of(cls, tensors: Sequence[Tensor]) -> "Network":
-        """From the tensors in state-dict order."""
-
-        def layer(at: int) -> Layer:
-            return Layer(*tensors[at : at + 3])
-
-        blocks = [
-            Block(
-                layer(at),
-                layer(at + 3),
-                layer(at + 6),
-                layer(at + 9),
-                Layer(tensors[at + 12], *tensors[at + 12 : at + 14]),
-            )
-            for at in range(6, len(tensors) - 5, 14)
-        ]
-        return cls(layer(0), layer(3), blocks, layer(len(tensors) - 5), *tensors[-2:])
+    transmission: Tensor | None
+    colour: Tensor | None  # with the pixel losses
+    pooled: Tensor | None  # with the predictor's loss
+    winners: Tensor | None
 
 
 def _size(image: Tensor, reduction: int) -> tuple[int, int]:
@@ -82,10 +48,12 @@ class Schedule:
         scene: Scene,
         views: int,
         precision: torch.dtype,
+        products: Products,
         kept: Sequence[Tensor],
     ) -> None:
         self.call, self.stages, self.network, self.scene = call, call.backend, network, scene
         self.samples, self.precision, self.kept = len(scene.image) * views, precision, kept
+        self.products = products
         self.size = _size(scene.image, 4)
 
     def _fresh(self, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
@@ -132,24 +100,22 @@ class Schedule:
         self.stages.pointwise(large, small, block.last.weight, last)
         return first, small, last
 
-    def forward(
-        self,
-        enhanced: Tensor,
-        transmission: Tensor | None,
-        losses: Tensor | None,
-        colour: Tensor | None,
-        pooled: Tensor | None,
-        winners: Tensor | None,
-    ) -> None:
+    def forward(self, enhanced: Tensor, losses: Tensor | None) -> None:
+        """`losses` is [N, 5]: the four pixel losses, then the predictor's."""
         network, stages = self.network, self.stages
+        transmission, colour, pooled, winners = self.products
         x = self._block_input(0)
         stages.stem(self._run_image_stem(), network.stem.weight, x)
         for index in range(len(network.blocks)):
             x = self._run_block(index, x)
-        if pooled is not None and winners is not None:
+        if losses is not None and pooled is not None and winners is not None:
             stages.pool(x, pooled, winners)
+            stages.predictor(
+                pooled, self.scene.light, network.predictor_weights, network.predictor_biases, losses[:, 4]
+            )
         head = self._head()
         stages.head(x, network.head.weight, head)
+        losses = None if colour is None else losses
         stages.tail(
             head, network.tail_weight, network.tail_bias, self.scene, enhanced, transmission, losses, colour
         )
@@ -167,18 +133,28 @@ class Schedule:
         return Gradient(of, upstream, correction, gradients.gamma, gradients.beta)
 
     def backward(
-        self,
-        cotangents: Cotangents,
-        transmission: Tensor,
-        colour: Tensor | None,
-        dpooled: Tensor | None,
-        winners: Tensor | None,
-        gradients: Network,
-        dimage: Tensor | None,
-        dlight: Tensor,
+        self, cotangents: Cotangents, gradients: Network, dimage: Tensor | None, dlight: Tensor
     ) -> None:
         """Writes `gradients` and `dimage`, and adds to `dlight`."""
         network, stages, scene = self.network, self.stages, self.scene
+        transmission, colour, pooled, winners = self.products
+        assert transmission is not None
+        dpooled = None
+        if pooled is not None and cotangents.losses is not None:
+            dpooled = self.call.empty(*pooled.shape)
+            stages.predictor_backward(
+                cotangents.losses[:, 4],
+                pooled,
+                scene.light,
+                network.predictor_weights,
+                network.predictor_biases,
+                gradients.predictor_weights,
+                gradients.predictor_biases,
+                dpooled,
+                dlight,
+            )
+        if colour is None:
+            cotangents = cotangents._replace(losses=None)
         dhead = self._gradient(self._head(), gradients.head)
         stages.tail_backward(
             cotangents,

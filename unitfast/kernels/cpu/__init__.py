@@ -48,6 +48,9 @@ class CpuBackend:
     def native_dtype(self, dtype: torch.dtype, exact: torch.dtype) -> torch.dtype:
         return dtype if dtype == torch.uint8 else exact
 
+    def prepare_weights(self, weights: Sequence[Tensor], exact: torch.dtype) -> list[Tensor]:
+        return [weight if weight.dtype == exact else weight.to(exact) for weight in weights]
+
     def images_per_pass(self, images: int, pixels: int) -> int:
         return max(_PIXELS_PER_PASS // pixels, 1)
 
