@@ -8,6 +8,12 @@ import torch
 from unitfast import kernels
 from unitfast.kernels import cpu
 
+# CPU instruction sets; "interpreter" for Triton's, which needs a process of its own; and on a GPU,
+# "triton" for Triton alone and "cuda" for what users get.
+BACKENDS = os.environ.get("UNITFAST_TEST_BACKENDS", "").split() or cpu.instruction_sets()
+if "interpreter" in BACKENDS:
+    os.environ["TRITON_INTERPRET"] = "1"
+
 pytest.register_assert_rewrite("support")
 
 hypothesis.settings.register_profile(
@@ -15,7 +21,7 @@ hypothesis.settings.register_profile(
     derandomize=True,
     deadline=None,
     database=None,
-    max_examples=30,
+    max_examples=int(os.environ.get("UNITFAST_TEST_EXAMPLES", "30")),
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
@@ -38,23 +44,40 @@ def _poisoned(shape, dtype, device):
     return torch.full(shape, float("nan") if dtype.is_floating_point else -1, dtype=dtype, device=device)
 
 
-def _use(monkeypatch, name):
-    """Makes `name` the back end of every call, with NaN in each buffer so that an unwritten value shows."""
-    backend = cpu.CpuBackend(name)
-    backend.empty = _poisoned
-    monkeypatch.setattr(kernels, "backend_for", lambda device: backend)
-    return torch.device("cpu")
+def _backend_factory(name):
+    if name == "interpreter":
+        from interpreter import InterpretedBackend
 
+        return InterpretedBackend
+    if name == "triton":
+        from unitfast.kernels.triton import TritonBackend
 
-BACKENDS = os.environ.get("UNITFAST_TEST_BACKENDS", "").split() or cpu.instruction_sets()
+        return TritonBackend
+    return kernels.backend_for if name == "cuda" else lambda device: cpu.CpuBackend(name)
 
 
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
-    """Runs the test on each back end that this machine has."""
-    return _use(monkeypatch, request.param)
+    """Runs the test on each back end, with NaN in every new buffer so that an unwritten value shows."""
+    create = _backend_factory(request.param)
+
+    def backend_for(device):
+        backend = create(device)
+        backend.empty = _poisoned
+        return backend
+
+    monkeypatch.setattr(kernels, "backend_for", backend_for)
+    torch.backends.cudnn.allow_tf32 = False
+    yield torch.device("cuda:0" if request.param in ("triton", "cuda") else "cpu")
+    torch.backends.cudnn.allow_tf32 = True
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Naming back ends selects the tests that run on each."""
+    if "UNITFAST_TEST_BACKENDS" in os.environ:
+        items[:] = [item for item in items if "device" in item.fixturenames]

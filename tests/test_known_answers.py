@@ -40,7 +40,9 @@ def test_reference(shared, case):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 1e-4)], ids=["float64", "float32"]
+    ("dtype", "tolerance"),
+    [(torch.float64, 1e-9), pytest.param(torch.float32, 1e-4, marks=pytest.mark.many_calls)],
+    ids=["float64", "float32"],
 )
 @pytest.mark.parametrize("case", CASES)
 def test_kernels(shared, device, case, dtype, tolerance):

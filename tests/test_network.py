@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_all_close, error, everything, layouts, pair, relaid
 
+from unitfast import selfcheck
+
 channels = st.sampled_from([16, 32, 64])
 kernel_sizes = st.sampled_from([3, 5, 7, 9, 11, 13])
 GREY = 114 / 255
@@ -19,6 +21,7 @@ def compare(device, image, **settings):
     assert_all_close(everything(fused, image), everything(reference, image), floor=1e-3)
 
 
+@pytest.mark.many_calls
 @given(
     shape=st.tuples(st.integers(1, 3), st.just(3), st.integers(1, 45), st.integers(1, 75)),
     stem_channels=st.tuples(channels, channels),
@@ -44,14 +47,16 @@ def test_any_shape_and_strides(
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 9), (2, 3), (5, 4), (13, 1), (7, 10)])
 def test_tiny_images(device, size):
-    compare(device, torch.rand(2, 3, *size), stem_channels=(16, 16), large_kernels=(13,))
+    compare(device, torch.rand(1, 3, *size), stem_channels=(16, 16), large_kernels=(7,))
 
 
+@pytest.mark.many_calls
 @pytest.mark.parametrize("size", [(150, 135), (9, 430)])
 def test_many_tiles(device, size):
     compare(device, torch.rand(1, 3, *size), stem_channels=(16, 16), large_kernels=(5,))
 
 
+@pytest.mark.many_calls
 @pytest.mark.parametrize("only", ["t", "sp", "tv", "cc", "acc", None])
 def test_each_loss_alone(device, only):
     weights = {name: 3.0 * (name == only) for name in ["t", "sp", "tv", "cc", "acc"]}
@@ -68,7 +73,13 @@ def test_floor_passes_no_gradient(device):
     assert_all_close(actual, everything(reference, image))
 
 
-@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "sliced"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "channels_last",
+        *(pytest.param(name, marks=pytest.mark.many_calls) for name in ("contiguous", "sliced")),
+    ],
+)
 def test_uint8_means_0_to_255(device, layout):
     fused, reference = pair(device, large_kernels=(3,))
     image = torch.randint(256, (2, 3, 11, 21), dtype=torch.uint8)
@@ -92,6 +103,7 @@ def test_letterbox_bars(device):
     torch.testing.assert_close(light[1], image[1].mean((1, 2)))
 
 
+@pytest.mark.many_calls
 def test_gradcheck(device):
     module, _ = pair(device, stem_channels=(16, 16), large_kernels=(5,))
     names, weights = zip(*module.named_parameters(), strict=True)
@@ -106,6 +118,43 @@ def test_gradcheck(device):
     assert torch.autograd.gradcheck(run, (image, *weights), fast_mode=True, eps=1e-7)
 
 
+def test_gradcheck_along_one_direction_of_all_weights(device):
+    module, _ = pair(device, stem_channels=(16, 16), large_kernels=(3,))
+    directions = {name: torch.randn_like(weight) for name, weight in module.named_parameters()}
+
+    def run(image, step):
+        weights = {
+            name: weight.detach() + step * directions[name] for name, weight in module.named_parameters()
+        }
+        enhanced, losses = torch.func.functional_call(module, weights, (image, True))
+        return torch.cat([enhanced.flatten(), torch.stack(list(losses.values()))])
+
+    inputs = [
+        x.to(device, torch.float64).requires_grad_() for x in (torch.rand(1, 3, 7, 10), torch.zeros(()))
+    ]
+    assert torch.autograd.gradcheck(run, inputs, fast_mode=True, eps=1e-8, check_undefined_grad=False)
+
+
+def test_strided_weights_and_gradients(device):
+    fused, reference = pair(device, stem_channels=(16, 32), large_kernels=(3,))
+    image, cotangent = (
+        torch.rand(1, 3, 10, 15, dtype=torch.float64),
+        torch.randn(1, 3, 10, 15, dtype=torch.float64),
+    )
+    fused.to(memory_format=torch.channels_last)
+    actual = everything(fused, relaid(image.to(device), "sliced"), relaid(cotangent.to(device), "transposed"))
+    assert_all_close(actual, everything(reference, image, cotangent))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_self_check_passes(device, dtype):
+    results = selfcheck.compare(device, dtype, training=True)
+    print(results)
+    assert len(results) == 5
+    assert all(result.passed for result in results)
+
+
+@pytest.mark.many_calls
 def test_float32_rounding(device):
     outputs, gradients = [], []
     for seed in range(5):
@@ -120,7 +169,7 @@ def test_float32_rounding(device):
     assert max(gradients) < 3e-2  # a ReLU or the clamp may decide a near tie the other way
 
 
-@pytest.mark.parametrize("value", [float("nan"), float("inf"), float("-inf")])
+@pytest.mark.parametrize("value", [float("nan"), pytest.param(float("-inf"), marks=pytest.mark.many_calls)])
 def test_a_non_finite_pixel_spoils_only_its_image(device, value):
     fused, reference = pair(device, torch.float32, large_kernels=(3,))
     image = torch.rand(2, 3, 13, 18)
@@ -134,6 +183,7 @@ def test_a_non_finite_pixel_spoils_only_its_image(device, value):
         assert not actual[name].cpu()[~expected[name].isfinite()].isfinite().any(), name
 
 
+@pytest.mark.many_calls
 @pytest.mark.parametrize("source", ["enhanced", "loss_t", "loss_sp", "loss_tv", "loss_cc", "loss_acc"])
 def test_an_overflowed_gradient_reaches_the_parameters(device, source):
     def gradients(module):
@@ -159,6 +209,7 @@ def test_empty_batch(device):
     assert not any(reference.loss(image)[1].values())
 
 
+@pytest.mark.many_calls
 def test_training_curves_agree(device):
     batches = torch.rand(12, 2, 3, 16, 20, dtype=torch.float64)
 

@@ -1,5 +1,7 @@
 """The three public operators against the reference."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -54,6 +56,7 @@ def test_any_shape_and_strides(device, name, shape, layout):
     compare(name, device, inputs_for(name, shape), layout)
 
 
+@pytest.mark.many_calls
 @given(
     shape=st.tuples(st.integers(1, 2), st.integers(1, 40), st.integers(1, 20), st.integers(1, 40)),
     size=st.sampled_from([1, 3, 5, 7, 9, 11, 13, 15]),
@@ -65,8 +68,17 @@ def test_depthwise_any_shape_and_strides(device, shape, size, layout, precision)
     compare("depthwise", device, inputs_for("depthwise", shape, size), layout, *precision)
 
 
-def test_depthwise_very_large_kernel(device):
-    compare("depthwise", device, inputs_for("depthwise", (1, 2, 6, 9), 25))
+@pytest.mark.parametrize(
+    ("shape", "size", "layout"),
+    [
+        ((2, 16, 7, 11), 9, "channels_last"),
+        ((1, 2, 1, 2), 13, "sliced"),
+        ((1, 3, 3, 5), 1, "channels_last"),
+        ((1, 1, 6, 9), 25, "contiguous"),
+    ],
+)
+def test_depthwise_corner_cases(device, shape, size, layout):
+    compare("depthwise", device, inputs_for("depthwise", shape, size), layout)
 
 
 @pytest.mark.parametrize("name", OPERATORS)
@@ -80,7 +92,10 @@ def test_lower_precisions(device, name, dtype, tolerance):
 @pytest.mark.parametrize("name", OPERATORS)
 def test_gradcheck(device, name):
     inputs = [x.to(device, torch.float64).requires_grad_() for x in inputs_for(name, (1, 3, 2, 3), 3)]
-    assert torch.autograd.gradcheck(lambda *inputs: OPERATORS[name](ops, *inputs), inputs)
+    interpreted = "TRITON_INTERPRET" in os.environ  # too slow for one call per element
+    assert torch.autograd.gradcheck(
+        lambda *inputs: OPERATORS[name](ops, *inputs), inputs, fast_mode=interpreted
+    )
 
 
 @pytest.mark.parametrize("name", OPERATORS)

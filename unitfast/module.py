@@ -1,14 +1,19 @@
 """The drop-in UnitModule: the reference's parameters, run by the fused kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
 
 from unitfast import kernels, reference
+from unitfast.graphs import graphed
 from unitfast.interface import DEFAULT_LOSS_WEIGHTS, Outputs
 from unitfast.ops.network import unit_network
 from unitfast.ops.parameters import check_sizes
+
+# Kept outside the modules, so that a copy or an unpickled one checks again.
+_range_checked: WeakSet[nn.Module] = WeakSet()
 
 
 class UnitModule(reference.UnitModule):
@@ -39,6 +44,10 @@ class UnitModule(reference.UnitModule):
             return "reference"
         return kernels.backend_for(device).name
 
+    def graphed(self, example: Tensor) -> Callable[[Tensor], Tensor]:
+        """`predict` for CUDA images like `example`, replayed from a CUDA graph, without gradients."""
+        return graphed(self.predict, example)
+
     def _weights(self, with_predictor: bool) -> list[Tensor]:
         """The network's parameters in state-dict order, read as attributes so that
         `functional_call`, parametrizations and DataParallel replicas all work."""
@@ -63,6 +72,16 @@ class UnitModule(reference.UnitModule):
             weights.extend((linear.weight, linear.bias))
         return weights
 
+    def _range_is_due(self, image: Tensor) -> bool:
+        """Reading the range waits for a GPU, so there only a module's first eager call does it."""
+        if image.is_cpu:
+            return True
+        return not (
+            torch.compiler.is_compiling()
+            or self in _range_checked
+            or torch.cuda.is_current_stream_capturing()
+        )
+
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
         exporting = (
             torch.jit.is_tracing() or torch.compiler.is_exporting()
@@ -75,10 +94,12 @@ class UnitModule(reference.UnitModule):
             alpha=self.alpha,
             t_min=self.t_min,
             pad_value=self.pad_value,
-            check_range=self.check_range,
+            check_range=self.check_range and self._range_is_due(image),
             losses=losses,
             show=show,
         )
+        if not image.is_cpu and not torch.compiler.is_compiling():
+            _range_checked.add(self)
         values = (
             {} if out.losses is None else dict(zip(DEFAULT_LOSS_WEIGHTS, out.losses.unbind(), strict=True))
         )

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from unitfast.cli import demo, enhance, predict, train, val
+from unitfast.cli import check, demo, enhance, predict, train, val
 
-COMMANDS = {"demo": demo, "enhance": enhance, "train": train, "val": val, "predict": predict}
+COMMANDS = {"check": check, "demo": demo, "enhance": enhance, "train": train, "val": val, "predict": predict}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,6 +13,7 @@ from unitfast.ops.losses import batch_mean
 from unitfast.ops.parameters import Network, check_weights
 from unitfast.ops.schedule import Products, Schedule, kept_shapes
 from unitfast.reference import POOL_CELLS
+from unitfast.selfcheck import first_gpu_use
 
 
 def _product_shapes(image: Tensor, network: Network, views: int) -> list[tuple[int, ...]]:
@@ -38,6 +39,8 @@ def _forward(
     save: bool,
 ) -> list[Tensor]:
     call = Call(image, *weights, fake=fake)
+    if image.is_cuda and not fake:
+        first_gpu_use(image.device, precision, save)
     check_batch(image)
     check_weights(weights, cast_loss, views)
     network = Network.of(call.weights(weights), cast_loss)

@@ -1,0 +1,30 @@
+"""The Triton back end under Triton's interpreter, on CPU tensors."""
+
+import dataclasses
+from unittest import mock
+
+import numpy as np
+from triton.runtime import interpreter
+
+from unitfast.kernels.triton import TritonBackend
+
+# Its checks for integer overflow take half of its time, and report nothing outside debug mode.
+_builder = interpreter.interpreter_builder
+_builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
+_patch_language = interpreter._patch_lang
+
+
+class InterpretedBackend(TritonBackend):
+    def launch(self, function, grid, *arguments, **constants):
+        # The interpreter patches triton.language again on every call of a helper, which takes
+        # most of its time. Once for our helpers and once for its own is enough.
+        patched = set()
+
+        def patch_once(helper):
+            key = "tl" in helper.__globals__
+            if key not in patched:
+                patched.add(key)
+                return _patch_language(helper)
+
+        with mock.patch.object(interpreter, "_patch_lang", patch_once), np.errstate(all="ignore"):
+            function[grid](*arguments, **constants)

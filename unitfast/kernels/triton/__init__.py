@@ -1,0 +1,49 @@
+"""The GPU back end: every stage in Triton."""
+
+import torch
+
+from unitfast.kernels.triton import (
+    background,
+    depthwise,
+    head,
+    inversion,
+    losses,
+    pointwise,
+    pool,
+    predictor,
+    residual,
+    stem,
+    tail,
+    tail_backward,
+    weights,
+)
+from unitfast.kernels.triton.launch import Launcher
+
+_MOST_PIXELS = 2**30  # pixel indices are 32-bit; offsets are 64-bit
+
+
+class TritonBackend(Launcher):
+    name = "triton"
+
+    def native_dtype(self, dtype: torch.dtype, exact: torch.dtype) -> torch.dtype:
+        return exact if exact == torch.float64 and dtype != torch.uint8 else dtype
+
+    def images_per_pass(self, images: int, pixels: int) -> int:
+        if pixels > _MOST_PIXELS:
+            raise ValueError(f"the GPU kernels take images of up to 2**30 pixels, got {pixels}")
+        return images
+
+    prepare_weights = weights.prepare_weights
+    background_backward, background = background.background_backward, background.background
+    image_stem, image_stem_backward = stem.image_stem, stem.image_stem_backward
+    stem_backward, stem = stem.stem_backward, stem.stem
+    pointwise_backward, pointwise = pointwise.pointwise_backward, pointwise.pointwise
+    depthwise_conv, depthwise_conv_backward = depthwise.depthwise_conv, depthwise.depthwise_conv_backward
+    depthwise_backward, depthwise = depthwise.depthwise_backward, depthwise.depthwise
+    residual_backward, residual = residual.residual_backward, residual.residual
+    pool = pool.pool
+    predictor_backward, predictor = predictor.predictor_backward, predictor.predictor
+    head_backward, head = head.head_backward, head.head
+    tail, tail_backward = tail.tail, tail_backward.tail_backward
+    inversion_backward, inversion = inversion.inversion_backward, inversion.inversion
+    losses_backward, losses = losses.losses_backward, losses.losses
