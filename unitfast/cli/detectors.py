@@ -67,26 +67,20 @@ def _pairs(words: list[str]) -> dict[str, str]:
 def read_settings(arguments: argparse.Namespace, own: Collection[str] = ()) -> dict[str, Any]:
     """Checked settings. `own` names those that ultralytics does not know."""
     with needs_extra("yolo"):
-        from ultralytics.cfg import get_cfg, smart_value
+        from ultralytics.cfg import smart_value
+
+        from unitfast.integrations.ultralytics.runs import check_settings
 
     texts = {name: text for name in arguments.flags if (text := getattr(arguments, name)) is not None}
     texts |= _pairs(arguments.settings)
     if taken := sorted(texts.keys() & _SET_BY_FLAGS):
         raise ValueError(f"the command sets {', '.join(taken)} itself: see --help")
     settings = {name: text if name == "device" else smart_value(text) for name, text in texts.items()}
-    try:
-        get_cfg(overrides={name: value for name, value in settings.items() if name not in own})
-    except (SyntaxError, TypeError) as error:
-        raise ValueError(str(error).strip()) from error
+    check_settings(settings, own)
     return settings
 
 
 def load(model: str | Path) -> "YOLO":
-    from unitfast.integrations.ultralytics import YOLO
+    from unitfast.integrations.ultralytics import runs
 
-    if isinstance(model, Path) and not model.exists():
-        raise FileNotFoundError(f"{model} does not exist")
-    try:
-        return YOLO(str(model))
-    except TypeError as error:  # ultralytics' answer to a damaged file
-        raise ValueError(str(error)) from error
+    return runs.load(model)

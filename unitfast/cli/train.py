@@ -1,109 +1,70 @@
-"""Train a YOLO detector, with or without the module. The same command resumes an interrupted run."""
+"""Train a YOLO detector: with the module, without it, or by BG-YOLO. The same command resumes a run."""
 
 import argparse
-import json
 from pathlib import Path
-from typing import Any
 
 from unitfast.cli import detectors
-from unitfast.files import replacing
 
-RECORD = "command.json"
-# ultralytics lets a resumed run change these, and they are what one changes after a crash.
-_FREE_ON_RESUME = {"batch", "cache", "device", "patience", "plots", "save_period", "workers"}
+_BG_YOLO_FLAGS = ("enhancer", "clear", "degraded", "vgg", "teacher")
+_BG_YOLO_SETTINGS = ("guidance", "cyclegan", "separate", "cascade", "student")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     detectors.add_data(parser)
     parser.add_argument(
         "--model",
-        default="yolov8n",
-        help="a name such as yolov8n (the default) or a .yaml, trained from scratch; or weights: yolov8n.pt",
+        help="a name such as yolov8n or a .yaml, trained from scratch; or weights: yolov8n.pt "
+        "(default: yolov8n; for bg-yolo, yolov5s or the teacher's architecture)",
     )
     parser.add_argument(
         "--method",
-        choices=("unit", "plain"),
+        choices=("unit", "plain", "bg-yolo"),
         default="unit",
-        help="unit (the default): with UnitModule and UCRT; plain: the detector alone",
+        help="unit (the default): with UnitModule and UCRT; plain: the detector alone; "
+        "bg-yolo: a plain detector guided by a teacher that has an enhancer",
     )
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the run's folder")
     detectors.add_settings(
         parser,
-        epochs="default: 100",
-        imgsz="the longer side in pixels (default: 640)",
+        epochs="default: 100; for bg-yolo, 300 in each detector stage",
+        imgsz="the longer side in pixels (default: 640; for bg-yolo, 416)",
         holdout="validate on this last share of the training images, such as 0.1",
     )
-
-
-def _request(arguments: argparse.Namespace) -> dict[str, str]:
-    """With absolute paths. A bare yolov8n.pt stays bare, since it is a file only after its download."""
-    data, model = Path(arguments.data), Path(arguments.model)
-    return {
-        "data": str(data.resolve()) if data.exists() else arguments.data,
-        "model": str(model.resolve()) if model.parent.parts and model.exists() else arguments.model,
-        "method": arguments.method,
-    }
-
-
-def _check_same_command(run: Path, command: dict[str, Any]) -> None:
-    if not (run / RECORD).exists():
-        raise ValueError(f"{run} holds weights that this command did not train: choose another -o")
-    recorded = json.loads((run / RECORD).read_bytes())
-    changes = [
-        f"{name} was {recorded.get(name, 'the default')} and is now {command.get(name, 'the default')}"
-        for name in sorted((recorded.keys() | command.keys()) - _FREE_ON_RESUME)
-        if recorded.get(name) != command.get(name)
-    ]
-    if changes:
-        raise ValueError(
-            f"{run} holds another run: {'; '.join(changes)}. "
-            "Repeat its command to resume it, or choose another -o"
-        )
-
-
-def _start(arguments: argparse.Namespace, settings: dict[str, Any], command: dict[str, Any]) -> None:
-    run: Path = arguments.output
-    several_gpus = "," in str(settings.get("device"))
-    if several_gpus and run.is_dir() and any(run.iterdir()):
-        raise ValueError(f"ultralytics empties {run} when it starts on several GPUs: choose a new -o")
-    name = arguments.model
-    if not Path(name).suffix:
-        print(f"Training {name} from scratch. For pretrained weights, pass --model {name}.pt")
-        name += ".yaml"
-    model = detectors.load(name)
-
-    def record(trainer: Any) -> None:
-        with replacing(trainer.save_dir / RECORD) as partial:
-            partial.write_text(json.dumps(command, indent=2))
-
-    model.add_callback("on_train_start", record)  # after a multi-GPU launch has emptied the folder
-    model.train(**({"unit": False} if arguments.method == "plain" else {}) | settings)
+    group = parser.add_argument_group(
+        "bg-yolo",
+        "Dicts set up its parts: \"guidance={'layers': ['conv1', 'c3'], 'eta2': 0.1}\", "
+        "\"cyclegan={'width': 16, 'blocks': 3, 'epochs': 5}\", and ultralytics settings for one stage in "
+        "separate=, cascade= and student=.",
+    )
+    group.add_argument(
+        "--enhancer", choices=("unit", "cyclegan"), help="default: cyclegan with --clear, otherwise unit"
+    )
+    group.add_argument("--clear", type=Path, metavar="FOLDER", help="CycleGAN's target images")
+    group.add_argument(
+        "--degraded", type=Path, metavar="FOLDER", help="its source images (default: D's training images)"
+    )
+    group.add_argument("--vgg", type=Path, metavar="FILE", help="VGG-16 weights (default: download them)")
+    group.add_argument("--teacher", type=Path, metavar="W", help="a trained teacher: run the last stage only")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from unitfast.integrations.ultralytics import runs
     from unitfast.integrations.ultralytics.trainer import OPTIONS
 
-    settings = detectors.read_settings(arguments, own=OPTIONS)
-    if "unit" in settings and (arguments.method == "plain" or settings["unit"] is False):
+    method = arguments.method
+    settings = detectors.read_settings(arguments, own=OPTIONS + _BG_YOLO_SETTINGS)
+    flags = {name: value for name in _BG_YOLO_FLAGS if (value := getattr(arguments, name)) is not None}
+    if "unit" in settings and (method == "plain" or settings["unit"] is False):
         raise ValueError("unit= sets up the module of --method unit; --method plain trains without one")
-    folder: Path = arguments.output
-    request = _request(arguments)
-    command = json.loads(json.dumps(request | settings, default=str))
-    settings |= {"data": request["data"], "save_dir": str(folder.resolve())}
+    if method == "bg-yolo":
+        from unitfast import bgyolo
 
-    last, best = folder / "weights" / "last.pt", folder / "weights" / "best.pt"
-    if last.exists() or best.exists():
-        _check_same_command(folder, command)
-    if last.exists():
-        model = detectors.load(last)
-        if 0 < model.ckpt["epoch"] + 1 < model.ckpt["train_args"]["epochs"]:
-            kept = _FREE_ON_RESUME | {"data", "holdout", "save_dir"}
-            model.train(resume=True, **{name: value for name, value in settings.items() if name in kept})
-        else:
-            print(f"{folder} has finished. To train further, pass --model {best} and another -o")
-    elif best.exists():
-        raise ValueError(f"{folder} has no last.pt to resume from: choose another -o")
+        best = bgyolo.train(arguments.data, arguments.output, model=arguments.model, **flags, **settings)
+    elif misplaced := [f"--{name}" for name in flags] + [f"{n}=" for n in _BG_YOLO_SETTINGS if n in settings]:
+        raise ValueError(f"{', '.join(misplaced)} would have no effect without --method bg-yolo")
     else:
-        _start(arguments, settings, command)
+        settings |= {"unit": False} if method == "plain" else {}
+        model = arguments.model or "yolov8n"
+        best = runs.train(arguments.output, arguments.data, model, settings, {"method": method})
     print(f"Best weights: {best}")
     return 0

@@ -21,25 +21,33 @@ PAPER_BATCH = 8  # the paper's YOLOs add the module's losses once to a detection
 LOGGED = (*(f"loss_{name}" for name in DEFAULT_LOSS_WEIGHTS), "mean_t", "clipped")
 SAMPLING_STRIDE = 3  # for mean_t and clipped; odd, so that it meets every phase of the upsampling
 
-# A stock trainer rebuilds a model from its `yaml`, which would lose the module. It cannot build this layer,
-# and stops with the layer's name as its error.
-_MODULE_LAYER = [
-    -1,
-    1,
-    "UnitModule: train this model with `from unitfast.integrations.ultralytics import YOLO`",
-    [],
-]
+_MARKER = ": train this model with "
+
+
+def mark_enhancer(model: Any, enhancer: str, route: str) -> None:
+    """A stock trainer rebuilds a model from its `yaml`, which would lose the enhancer. It cannot build the
+    layer added here, and stops with the layer's name as its error."""
+    model.yaml["backbone"] = [[-1, 1, f"{enhancer}{_MARKER}{route}", []], *model.yaml["backbone"]]
 
 
 def detector_yaml(cfg: Any) -> dict[str, Any]:
     """The description of the detector alone, from a .yaml file or any model's `yaml`."""
     description = deepcopy(cfg) if isinstance(cfg, dict) else yaml_model_load(cfg)
-    description["backbone"] = [layer for layer in description["backbone"] if layer[2] != _MODULE_LAYER[2]]
+    description["backbone"] = [layer for layer in description["backbone"] if _MARKER not in layer[2]]
     return description
 
 
 def module_of(model: Any) -> UnitModule | None:
     return getattr(model, "unit_module", None)
+
+
+def generator_of(model: Any) -> nn.Module | None:
+    """The CycleGAN generator of a BG-YOLO cascade."""
+    return getattr(model, "generator", None)
+
+
+def enhancer_of(model: Any) -> nn.Module | None:
+    return module_of(model) or generator_of(model)
 
 
 @torch.no_grad()
@@ -65,7 +73,7 @@ class UnitDetectionModel(DetectionModel):
             raise ValueError(
                 f"UnitModule trains with YOLO's Detect head, not {type(self.model[-1]).__name__}"
             )
-        self.yaml["backbone"] = [list(_MODULE_LAYER), *self.yaml["backbone"]]
+        mark_enhancer(self, "UnitModule", "`from unitfast.integrations.ultralytics import YOLO`")
         self.unit_module = UnitModule(**MODULE_SETTINGS)
 
     def load(self, weights: Any, verbose: bool = True) -> None:

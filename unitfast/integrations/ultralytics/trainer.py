@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from ultralytics.data import YOLODataset
 from ultralytics.models.yolo.detect import DetectionTrainer
 from ultralytics.utils import DEFAULT_CFG, LOGGER, RANK, YAML
@@ -26,7 +26,7 @@ from unitfast.integrations.ultralytics.model import (
 )
 
 OPTIONS = ("unit", "ucrt", "holdout")
-PICTURE, PICTURE_ROWS = "unit_module.jpg", 4
+PICTURE_ROWS = 4
 _HSV_GAINS = ("hsv_h", "hsv_s", "hsv_v")
 _STARTS_ANEW = {"init", "stem_channels", "large_kernels"}
 
@@ -54,6 +54,13 @@ def _build_module(unit: Any, inherited: UnitModule | None) -> UnitModule:
     return UnitModule.from_checkpoint(inherited.state_dict(), "rgb", **(own | settings))
 
 
+def build_ucrt(settings: Any) -> nn.Module:
+    try:
+        return unitfast.UCRT(**settings, channel_order="bgr")
+    except TypeError as error:
+        raise ValueError(f"ucrt={settings!r}: {error}") from error
+
+
 class UCRTDataset(YOLODataset):
     """Recolours each image as it is loaded, before mosaics and letterboxes add their grey."""
 
@@ -74,12 +81,16 @@ class UnitTrainer(DetectionTrainer):
 
     last: Path
     best: Path
+    option_names: tuple[str, ...] = OPTIONS
+    picture_name = "unit_module.jpg"
 
     def __init__(
         self, cfg: Any = DEFAULT_CFG, overrides: dict[str, Any] | None = None, _callbacks: Any = None
     ) -> None:
         overrides = dict(overrides or {})
-        self.options = {name: value for name in OPTIONS if (value := overrides.pop(name, None)) is not None}
+        self.options = {
+            name: value for name in self.option_names if (value := overrides.pop(name, None)) is not None
+        }
         super().__init__(cfg, overrides, _callbacks)
 
     def get_dataset(self) -> dict[str, Any]:
@@ -89,7 +100,7 @@ class UnitTrainer(DetectionTrainer):
 
     def get_model(self, cfg: Any = None, weights: Any = None, verbose: bool = True) -> Any:
         description, inherited = detector_yaml(cfg), module_of(weights)
-        unit = self.options.get("unit", True)
+        unit = self.options.get("unit", "unit" in self.option_names)
         ucrt = self.options.get("ucrt", unit is not False)
         if self.resume:
             if ignored := sorted(self.options.keys() & {"unit", "ucrt"}):
@@ -138,10 +149,7 @@ class UnitTrainer(DetectionTrainer):
         settings = getattr(model, "student_model", model).yaml.get("ucrt")
         if mode == "train" and settings is not None:
             dataset.__class__ = UCRTDataset  # ultralytics' builder takes no class
-            try:
-                dataset.ucrt = unitfast.UCRT(**settings, channel_order="bgr")
-            except TypeError as error:
-                raise ValueError(f"ucrt={settings!r}: {error}") from error
+            dataset.ucrt = build_ucrt(settings)
         return dataset
 
     def save_model(self) -> bool:
@@ -156,20 +164,32 @@ class UnitTrainer(DetectionTrainer):
                         shutil.copyfile(partial, copy)
         finally:
             self.last, self.best = last, best
-        self._save_picture(self.save_dir / PICTURE)
+        self._save_picture(self.save_dir / self.picture_name)
         return saved
+
+    def picture_panels(self, image: Tensor) -> list[Tensor]:
+        """What the run's picture shows beside an image: t and the enhanced image. [3, H, W] each."""
+        model = self.ema.ema
+        if (module := module_of(getattr(model, "student_model", model))) is None:
+            return []
+        enhanced, transmission, _ = module.predict(image, show=True)
+        return [transmission, enhanced]
 
     @torch.no_grad()
     def _save_picture(self, path: Path) -> None:
-        """Input, t and the enhanced image side by side, for a few validation images."""
-        model = self.ema.ema
-        if (module := module_of(getattr(model, "student_model", model))) is None:
-            return
+        """A row for each of a few validation images."""
         dataset = self.test_loader.dataset
         rows = []
         for index in range(0, len(dataset), -(-len(dataset) // PICTURE_ROWS)):
             image = dataset[index]["img"].to(self.device) / 255
-            enhanced, transmission, _ = module.predict(image, show=True)
-            rows.append(torch.cat([image, transmission, enhanced], dim=2))
+            if not (panels := self.picture_panels(image)):
+                return
+            rows.append(torch.cat([image, *panels], dim=2))
         width = max(row.shape[2] for row in rows)
         images.write(path, torch.cat([F.pad(row, [0, width - row.shape[2]]) for row in rows], dim=1))
+
+
+class ModuleFreeTrainer(UnitTrainer):
+    """The base of trainers that want our data reading, saving and UCRT, around a model of their own."""
+
+    option_names: tuple[str, ...] = ("ucrt", "holdout")

@@ -7,7 +7,13 @@ import ultralytics
 
 from unitfast import UnitModule
 from unitfast.integrations.ultralytics.data import prepare_data
-from unitfast.integrations.ultralytics.model import MODULE_SETTINGS, UnitDetectionModel, module_of
+from unitfast.integrations.ultralytics.model import (
+    MODULE_SETTINGS,
+    UnitDetectionModel,
+    enhancer_of,
+    generator_of,
+    module_of,
+)
 from unitfast.integrations.ultralytics.trainer import UnitTrainer
 
 
@@ -39,6 +45,8 @@ class YOLO(ultralytics.YOLO):
         """
         if trainer is not None and not issubclass(trainer, UnitTrainer):
             raise TypeError(f"{trainer.__name__} would train without the module: derive it from UnitTrainer")
+        if trainer is None and generator_of(self.model) is not None:
+            raise ValueError("this would lose the model's generator: use unitfast.bgyolo.train_cascade")
         module, unit = module_of(self.model), kwargs.get("unit", True)
         if module is not None and not self.ckpt and (unit is True or isinstance(unit, Mapping)):
             # ultralytics builds a .yaml model again under the run's seed, which would undo edited settings.
@@ -59,7 +67,7 @@ class YOLO(ultralytics.YOLO):
         return super().val(validator, **kwargs)
 
     def export(self, **kwargs: Any) -> str:
-        if str(kwargs.get("format")).lower() == "imx" and module_of(self.model) is not None:
+        if str(kwargs.get("format")).lower() == "imx" and enhancer_of(self.model) is not None:
             raise ValueError("the IMX exporter copies the detector's layers alone, and would lose the module")
         if kwargs.get("data"):  # for calibration
             kwargs["data"] = prepare_data(kwargs["data"], split=kwargs.get("split", "val"))
