@@ -28,7 +28,11 @@ QUICK_WORDS = [f"{name}={value}" for name, value in QUICK.items()]
 TINY_GAN = {"width": 4, "blocks": 1, "imgsz": 32, "epochs": 1, "perceptual": 0}
 # YOLOv5's first layers with a small head.
 SMALL = """nc: 2
-backbone: [[-1, 1, Conv, [8, 6, 2, 2]], [-1, 1, Conv, [16, 3, 2]], [-1, 1, C3, [16]], [-1, 1, Conv, [16, 3, 2]]]
+backbone:
+- [-1, 1, Conv, [8, 6, 2, 2]]
+- [-1, 1, Conv, [16, 3, 2]]
+- [-1, 1, C3, [16]]
+- [-1, 1, Conv, [16, 3, 2]]
 head: [[[3], 1, Detect, [nc]]]
 """
 
@@ -239,6 +243,13 @@ def test_another_runs_folder_is_left_alone(data, teacher, tmp_path):
     assert snapshot(tmp_path) == before
 
 
+def test_an_unfinished_pipeline_is_left_alone(data, tmp_path, capsys):
+    write(tmp_path / "1-cyclegan" / "weights" / "last.pt", "")
+    runs.record(tmp_path, {"method": "bg-yolo"})
+    assert unitfast("train", "--data", data, "-o", tmp_path) == 1
+    assert "method was bg-yolo and is now unit" in capsys.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def pipeline(data, small, clear, tmp_path_factory):
     """All four stages, interrupted after the first epoch of each detector stage."""
@@ -273,6 +284,7 @@ def test_the_pipeline_resumes_without_redoing_a_stage(pipeline, capsys):
         ("4-student", "guidance"),
     ):
         assert [row["epoch"] for row in logged(run / stage)] == [1, 2]
+        assert all(row["val/cls_loss"] > 0 for row in logged(run / stage))
         assert (run / stage / f"{picture}.jpg").exists()
     assert logged(run / "4-student")[1]["train/guide_loss"] > 0
     assert (run / "weights" / "best.pt").read_bytes() == (run / "4-student/weights/best.pt").read_bytes()
@@ -287,11 +299,12 @@ def test_the_pipeline_resumes_without_redoing_a_stage(pipeline, capsys):
 def test_only_the_cascade_trains_the_generator(pipeline):
     run = pipeline[0]
     first = bgyolo.Generator.from_checkpoint(run / "1-cyclegan/weights/generator.safetensors").half()
-    separate, cascade = (saved(run / stage / "weights" / "last.pt") for stage in ("2-separate", "3-cascade"))
+    files = [run / stage / "weights" / "last.pt" for stage in ("2-separate", "3-cascade")]
+    separate, cascade = map(saved, files)
     assert torch.equal(bits(separate.generator), bits(first))
     assert not torch.equal(bits(cascade.generator), bits(first))
     assert (separate.joint, cascade.joint) == (False, True)
-    assert (separate.args["lr0"], cascade.args["lr0"]) == (0.1, 0.01)
+    assert [YOLO(file).ckpt["train_args"]["lr0"] for file in files] == [0.1, 0.01]
 
 
 @slow
@@ -326,14 +339,30 @@ for runner in (model, YOLO(model.export(format="onnx", simplify=False), task="de
 
 
 @slow
-def test_the_unit_enhancer_needs_no_second_data_set(data, tmp_path):
+def test_the_unit_enhancer_needs_no_second_data_set(data, tmp_path, monkeypatch):
+    """In mixed precision, which ultralytics itself allows only on a GPU."""
+    monkeypatch.setattr(
+        ultralytics.engine.trainer, "autocast", lambda *_, **__: torch.autocast("cpu", torch.bfloat16)
+    )
     ultralytics.YOLO("yolov5n.yaml").save(start := tmp_path / "start.pt")
-    settings = QUICK | {"epochs": 1, "amp": "bf16", "holdout": 0.25}
+    settings = QUICK | {"epochs": 1, "holdout": 0.25}
     best = bgyolo.train(data, tmp_path / "run", model=start, unit={"large_kernels": (5,)}, **settings)
     teacher, student = saved(tmp_path / "run/3-cascade/weights/best.pt"), saved(best)
     assert (type(teacher), teacher.unit_module.large_kernels) == (UnitDetectionModel, (5,))
     assert (type(student), student.yaml["guidance"]["copy_layers"]) == (DetectionModel, False)
     assert "ucrt" not in student.yaml
+    assert 0 < logged(tmp_path / "run" / "4-student")[0]["train/guide_loss"] < float("inf")
+
+
+@slow
+def test_compiled_training_keeps_the_guidance(data, teacher, tmp_path):
+    for compiled in (False, True):
+        best = bgyolo.train_student(data, teacher, tmp_path / str(compiled), compile=compiled, **QUICK)
+    eager, compiled = (
+        [row["train/guide_loss"] for row in logged(tmp_path / name)] for name in ("False", "True")
+    )
+    assert compiled == pytest.approx(eager, rel=1e-2)
+    assert type(saved(best)) is DetectionModel
 
 
 @slow

@@ -121,13 +121,18 @@ def test_an_interrupted_run_ends_with_the_same_bits(folders, tmp_path, monkeypat
     assert Image.open(run / "samples" / "epoch2.jpg").size == (6 * 32, 4 * 32)
 
 
+@pytest.mark.slow
 def test_training_lowers_the_cycle_loss_and_leaves_damaged_files_out(folders, tmp_path, capsys):
     write(folders[1] / "broken.jpg", "no image")
-    train_cyclegan(*folders, tmp_path / "run", **TINY | {"epochs": 6, "lr": 0.005})
+    cycle = {}
+    for weight in (0, 10):
+        train_cyclegan(
+            *folders, tmp_path / str(weight), **TINY | {"epochs": 15, "lr": 0.005, "cycle": weight}
+        )
+        with (tmp_path / str(weight) / "results.csv").open() as file:
+            cycle[weight] = [float(row["cycle"]) for row in csv.DictReader(file)]
+    assert cycle[10][-1] < min(cycle[10][0], *cycle[0])
     assert "1 clear images; left out 1 unreadable" in capsys.readouterr().out
-    with (tmp_path / "run" / "results.csv").open() as file:
-        cycle = [float(row["cycle"]) for row in csv.DictReader(file)]
-    assert cycle[-1] < 0.6 * cycle[0]
 
 
 def test_the_smaller_domain_repeats_evenly(folders):

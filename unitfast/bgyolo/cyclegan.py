@@ -162,8 +162,7 @@ def train_cyclegan(
     domains = [Domain("degraded", degraded, chosen.imgsz), Domain("clear", clear, chosen.imgsz)]
     command = asdict(chosen) | {domain.name: domain.fingerprint() for domain in domains}
     last, result = run / "weights" / "last.pt", run / "weights" / "generator.safetensors"
-    if last.exists() or result.exists():
-        runs.check_same_command(run, command)
+    runs.check_same_command(run, command)
     if result.exists():
         print(f"{run} has finished")
         return result

@@ -123,8 +123,7 @@ def train(
     command = runs.inputs(data, start) | settings | {"method": "bg-yolo", "unit": unit, "guidance": guidance}
     command |= {"teacher": enhancer if teacher is None else Path(teacher).resolve()}
     command |= {f"{stage}.{name}": value for stage in own for name, value in own[stage].items()}
-    if any(any(folder.glob("weights/*")) for folder in (run, *(run / name for name in FOLDERS.values()))):
-        runs.check_same_command(run, command)
+    runs.check_same_command(run, command)
     runs.record(run, command)
 
     if teacher is None and clear is not None:

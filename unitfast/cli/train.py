@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from unitfast.integrations.ultralytics import runs
-    from unitfast.integrations.ultralytics.trainer import OPTIONS
+    from unitfast.integrations.ultralytics.trainer import OPTIONS, ModuleFreeTrainer
 
     method = arguments.method
     settings = detectors.read_settings(arguments, own=OPTIONS + _BG_YOLO_SETTINGS)
@@ -63,8 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif misplaced := [f"--{name}" for name in flags] + [f"{n}=" for n in _BG_YOLO_SETTINGS if n in settings]:
         raise ValueError(f"{', '.join(misplaced)} would have no effect without --method bg-yolo")
     else:
-        settings |= {"unit": False} if method == "plain" else {}
-        model = arguments.model or "yolov8n"
-        best = runs.train(arguments.output, arguments.data, model, settings, {"method": method})
+        model, trainer = arguments.model or "yolov8n", ModuleFreeTrainer if method == "plain" else None
+        best = runs.train(arguments.output, arguments.data, model, settings, {"method": method}, trainer)
     print(f"Best weights: {best}")
     return 0

@@ -59,9 +59,15 @@ def record(run: Path, command: Mapping[str, Any]) -> None:
 
 
 def check_same_command(run: Path, command: Mapping[str, Any]) -> None:
-    """A stage's setting is named as in `student.batch`."""
-    if not (run / RECORD).exists():
+    """Refuses a folder in which, or in whose stages, another command has left weights.
+
+    A stage's setting is named as in `student.batch`.
+    """
+    own = any((run / "weights" / name).exists() for name in ("last.pt", "best.pt", "generator.safetensors"))
+    if own and not (run / RECORD).exists():
         raise ValueError(f"{run} holds weights that this command did not train: choose another -o")
+    if not own and not ((run / RECORD).exists() and any(run.glob("*/weights/last.pt"))):
+        return
     recorded, command = json.loads((run / RECORD).read_bytes()), json.loads(_as_json(command))
     changes = [
         f"{name} was {recorded.get(name, 'the default')} and is now {command.get(name, 'the default')}"
@@ -89,8 +95,7 @@ def train(
     settings = {**settings, "data": request["data"], "save_dir": str(run.resolve())}
 
     last, best = run / "weights" / "last.pt", run / "weights" / "best.pt"
-    if last.exists() or best.exists():
-        check_same_command(run, command)
+    check_same_command(run, command)
     if last.exists():
         stopped = load(last)
         if 0 < stopped.ckpt["epoch"] + 1 < stopped.ckpt["train_args"]["epochs"]:

@@ -190,6 +190,6 @@ class UnitTrainer(DetectionTrainer):
 
 
 class ModuleFreeTrainer(UnitTrainer):
-    """The base of trainers that want our data reading, saving and UCRT, around a model of their own."""
+    """A stock model, with our data reading and saving, and UCRT on request."""
 
     option_names: tuple[str, ...] = ("ucrt", "holdout")
