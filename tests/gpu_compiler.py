@@ -134,7 +134,7 @@ def main():
             arch, getattr(torch, dtype.replace("tf32", "float32")), *map(int, sizes.split(","))
         ):
             print(
-                f"  {found.name:24}{found.registers:4}{found.spilled_bytes:6}{found.shared_bytes:7}",
+                "  {:24}{:4}{:6}{:7}".format(*found),
                 flush=True,
             )
             too_large |= found.shared_bytes > SHARED_MEMORY_LIMIT

@@ -127,5 +127,5 @@ unitfast.cli.main(["val", "--data", "d", "--weights", "w"])
 unitfast.UCRT
 """
     errors = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
-    assert errors.count("pip install 'unitfast[yolo]'") == 2
-    assert "pip install 'unitfast[ucrt]'" in errors
+    assert errors.count("pip install '.[yolo]'") == 2
+    assert "pip install '.[ucrt]'" in errors

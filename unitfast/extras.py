@@ -10,5 +10,5 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        message = f"{error.name} is not installed: run pip install 'unitfast[{extra}]'"
+        message = f"{error.name} is not installed: run pip install '.[{extra}]' in unitfast's folder"
         raise ModuleNotFoundError(message, name=error.name) from error

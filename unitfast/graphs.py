@@ -19,7 +19,8 @@ def graphed(function: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[
     def replay(image: Tensor, _keep_weights_alive: object = function) -> Tensor:
         if image.shape != source.shape or image.dtype != source.dtype:
             raise ValueError(
-                f"this graph takes {source.dtype} {tuple(source.shape)}, got {image.dtype} {tuple(image.shape)}"
+                f"this graph takes {source.dtype} {tuple(source.shape)}, "
+                f"got {image.dtype} {tuple(image.shape)}"
             )
         with torch.cuda.device(source.device):
             source.copy_(image.detach())
