@@ -31,3 +31,5 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_cpu_kernels(avx512_on_avx2 64 -mavx2 -mfma)
   endif()
 endif()
+
+add_subdirectory(csrc/cuda)
