@@ -2,6 +2,8 @@
 
 import itertools
 import mmap
+import re
+import subprocess
 from unittest import mock
 
 import pytest
@@ -230,3 +232,9 @@ def test_wrong_tensors_are_refused(host):
 def test_nothing_loads_without_a_driver():
     assert not cuda.loads(torch.device("cuda"))
     assert not cuda._extension().loads(0)
+
+
+def test_no_kernel_spills():
+    cuobjdump = pytest.importorskip("triton").knobs.nvidia.cuobjdump.path
+    usage = subprocess.check_output([cuobjdump, "-res-usage", cuda._extension().__file__], text=True)
+    assert set(re.findall(r"STACK:(\d+)", usage)) == {"0"}

@@ -91,6 +91,7 @@ class Call {
     image.packed = image.stride[1] == 1 && reinterpret_cast<std::uintptr_t>(image.data) % alignment == 0 &&
                    (channels() | image.stride[0] | image.stride[2] | image.stride[3]) % 4 == 0;
     covered_ &= (image.dtype == Dtype::kFloat64) == problem_.float64;
+    covered_ &= image.packed || !problem_.normalised;
     return image;
   }
 
@@ -105,7 +106,6 @@ class Call {
                       exact(fields[3], {shape_[0], channels()}), exact(fields[4], {shape_[0], channels()})};
     // The kernels read `raw` in the format of `upstream`.
     covered_ &= gradient.upstream.dtype == gradient.of.raw.dtype;
-    gradient.upstream.packed &= gradient.of.raw.packed;
     return gradient;
   }
 
@@ -113,7 +113,7 @@ class Call {
     require(problem_.branches > 0, "there is no kernel");
     Plan plan{};
     if (!covered_ || !make_plan(problem_, plan)) return false;
-    if (target_.device >= 0 && plan.shared_bytes > shared_memory_limit(target_.device)) return false;
+    if (plan.shared_bytes > shared_memory_limit(target_.device)) return false;
     py::tuple workspace;
     if (plan.partial_size > 0) {
       workspace = target_.workspace(plan.grid * plan.partial_size, problem_.float64, plan.grid / plan.blocks);
@@ -160,6 +160,7 @@ class Call {
   Tensor exact(py::handle source, std::initializer_list<Index> expected) {
     const Tensor table = tensor(source, expected);
     covered_ &= table.dtype == (problem_.float64 ? Dtype::kFloat64 : Dtype::kFloat32);
+    covered_ &= table.stride[expected.size() - 1] == 1;
     return table;
   }
 

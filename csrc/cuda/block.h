@@ -55,7 +55,11 @@ struct Block {
   template <class F>
   UNITFAST_INLINE void phase(F body) const {
 #ifdef __CUDA_ARCH__
-    body(int(threadIdx.x));
+    // Opaque, or every phase's addresses are computed ahead of the loop over tiles, and spill.
+    unsigned thread;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    __builtin_assume(thread < Shape<T>::kThreads);
+    body(int(thread));
     __syncthreads();
 #else
     for (int i = 0; i < Shape<T>::kThreads; ++i) body(reversed ? Shape<T>::kThreads - 1 - i : i);
@@ -66,9 +70,9 @@ struct Block {
     return static_cast<T*>(problem.partials) + (ticket() * plan.blocks + of_rank) * plan.partial_size;
   }
 
-  // True in the one block that may read the partial sums of all.
+  // True in the one block that may read the partial sums of all. As in a cooperative grid's
+  // barrier, one thread's fences cover the others' accesses across the barriers on either side.
   UNITFAST_INLINE bool arrives_last() const {
-    phase([&](int) { fence(); });
     phase([&](int thread) {
       if (thread != 0) return;
       fence();

@@ -37,7 +37,7 @@ bool make_plan(const Problem& problem, Plan& plan) {
   plan.result = reserve(kSlice * S::kResultPlane);
   for (int b = 0; b < problem.branches; ++b)
     plan.taps[b] = reserve(kSlice * problem.branch[b].size * tap_pitch(problem.branch[b].size));
-  // Everything from here on starts at zero.
+  // Everything from here to `is_last` starts at zero.
   plan.moments = reserve(problem.normalised ? written * kThreadMoments * S::kThreads : 0);
   plan.partial_size = problem.normalised ? written * kSliceMoments : 0;
   for (int b = 0; b < problem.branches; ++b) {
@@ -51,12 +51,15 @@ bool make_plan(const Problem& problem, Plan& plan) {
   return plan.grid <= INT_MAX;
 }
 
-// Shares a phase with the first tile's load, so that their latencies overlap.
+// Shares a phase with the first tile's load. The branches' taps go to different warps.
 template <class T>
 UNITFAST_INLINE void prepare(const Block<T>& block, int thread) {
-  for (int b = 0; b < block.problem.branches; ++b) load_taps(block, thread, b, block.problem.backward);
-  for (int i = block.plan.moments + thread; i < block.plan.shared_size; i += Shape<T>::kThreads)
-    block.shared[i] = 0;
+  constexpr int kThreads = Shape<T>::kThreads;
+  UNITFAST_ROLLED
+  for (int b = 0; b < block.problem.branches; ++b) load_taps(block, b ? kThreads - 1 - thread : thread, b);
+  UNITFAST_ROLLED
+  for (int i = block.plan.moments + 4 * thread; i < block.plan.is_last; i += 4 * kThreads)
+    Registers<T, 4>{}.store(block.shared + i);
 }
 
 template <class T>
@@ -106,7 +109,8 @@ UNITFAST_INLINE void write_weight_gradient(const Block<T>& block, int thread, in
   for (int i = thread; i < size * size * kSlice; i += Shape<T>::kThreads) {
     const int channel = block.first_channel() + i % kSlice, ky = i / kSlice % size, kx = i / kSlice / size;
     if (channel >= block.problem.channels) continue;
-    exact<T>(block.problem.branch[branch].dweight, block.sample, (Index(channel) * size + ky) * size + kx) =
+    exact_row<T>(block.problem.branch[branch].dweight,
+                 block.sample)[(Index(channel) * size + ky) * size + kx] =
         block.template total<T>(block.plan.partial_dweight[branch] + i);
   }
 }

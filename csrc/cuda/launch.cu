@@ -66,6 +66,7 @@ bool loads(int device) {
 }
 
 int shared_memory_limit(int device) {
+  if (device < 0) return 163 << 10;  // as on sm_80 and sm_87, so that tests on the host hold every tile to it
   int bytes;
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
   return bytes;

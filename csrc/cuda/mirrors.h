@@ -9,14 +9,14 @@ namespace unitfast::cuda {
 // body(p) for each position p of the padded axis with reflect(p) == i, including i.
 template <class F>
 UNITFAST_INLINE void for_mirrors(int i, int size, int radius, F body) {
-  const int period = larger(2 * size - 2, 1), sides = i == 0 || i == size - 1 ? 1 : 2;
+  const int step = period(size), sides = i == 0 || i == size - 1 ? 1 : 2;
   UNITFAST_ROLLED
   for (int side = 0; side < sides; ++side) {
-    int p = side ? period - i : i;
+    int p = side ? step - i : i;
     UNITFAST_ROLLED
-    while (p - period >= -radius) p -= period;
+    while (p - step >= -radius) p -= step;
     UNITFAST_ROLLED
-    for (; p < size + radius; p += period) body(p);
+    for (; p < size + radius; p += step) body(p);
   }
 }
 

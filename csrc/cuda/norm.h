@@ -16,11 +16,9 @@ constexpr int kSliceMoments = 2 * kSlice, kThreadMoments = 8, kQuads = kSlice / 
 template <class T>
 UNITFAST_INLINE Quad<T> factors(const Block<T>& block, const Tensor& table, int which, int channel,
                                 T otherwise) {
-  Quad<T> quad;
-  UNITFAST_UNROLL
-  for (int i = 0; i < 4; ++i)
-    quad.at[i] = block.problem.normalised ? exact<T>(table, block.sample, which, channel + i) : otherwise;
-  return quad;
+  if (!block.problem.normalised) return {{otherwise, otherwise, otherwise, otherwise}};
+  const T* values = exact_row<T>(table, block.sample, which) + channel;
+  return {{values[0], values[1], values[2], values[3]}};
 }
 
 template <class T>
@@ -95,10 +93,10 @@ UNITFAST_INLINE void write_statistics(const Block<T>& block, const Activation& z
   mean *= per_pixel / group;
   const double variance = square * (per_pixel / group) - mean * mean;
   const double inverse_std = 1 / sqrt((variance < 0 ? 0 : variance) + kEpsilon);
-  const double scale = read_any<double>(z.gamma, channel * z.gamma.stride[0]) * inverse_std;
-  const auto statistic = [&](int which) -> T& { return exact<T>(z.stats, block.sample, which, channel); };
+  const double scale = parameter(z.gamma, channel) * inverse_std;
+  const auto statistic = [&](int which) -> T& { return exact_row<T>(z.stats, block.sample, which)[channel]; };
   statistic(kScale) = scale;
-  statistic(kShift) = read_any<double>(z.beta, channel * z.beta.stride[0]) - mean * scale;
+  statistic(kShift) = parameter(z.beta, channel) - mean * scale;
   statistic(kCentre) = mean;
   statistic(kInverseStd) = inverse_std;
   statistic(kMean) = moments[c] * per_pixel;
@@ -108,23 +106,22 @@ UNITFAST_INLINE void write_statistics(const Block<T>& block, const Activation& z
 template <class T>
 UNITFAST_INLINE void write_correction(const Block<T>& block, const Gradient& dx, int c, const double* sums) {
   const int group = block.problem.channels / kGroups, channel = block.first_channel() + c;
-  const auto statistic = [&](int which) { return exact<T>(dx.of.stats, block.sample, which, channel); };
+  const auto statistic = [&](int which) { return exact_row<T>(dx.of.stats, block.sample, which)[channel]; };
   const double inverse_std = statistic(kInverseStd);
   const double per_value = 1 / (double(group) * block.problem.height * block.problem.width);
   double mean = 0, projection = 0;
   for (int i = 0, first = c / group * group; i < group; ++i) {
-    const double gamma =
-        read_any<double>(dx.of.gamma, (block.first_channel() + first + i) * dx.of.gamma.stride[0]);
+    const double gamma = parameter(dx.of.gamma, block.first_channel() + first + i);
     mean += gamma * sums[first + i] * per_value;
     projection += gamma * sums[kSlice + first + i] * inverse_std * per_value;
   }
   const double of_raw = -inverse_std * inverse_std * projection;
-  exact<T>(dx.correction, block.sample, kOfUpstream, channel) = statistic(kScale);
-  exact<T>(dx.correction, block.sample, kOfRaw, channel) = of_raw;
-  exact<T>(dx.correction, block.sample, kConstant, channel) =
+  exact_row<T>(dx.correction, block.sample, kOfUpstream)[channel] = statistic(kScale);
+  exact_row<T>(dx.correction, block.sample, kOfRaw)[channel] = of_raw;
+  exact_row<T>(dx.correction, block.sample, kConstant)[channel] =
       -inverse_std * mean - of_raw * statistic(kCentre);
-  exact<T>(dx.dgamma, block.sample, channel) = sums[kSlice + c] * inverse_std;
-  exact<T>(dx.dbeta, block.sample, channel) = sums[c];
+  exact_row<T>(dx.dgamma, block.sample)[channel] = sums[kSlice + c] * inverse_std;
+  exact_row<T>(dx.dbeta, block.sample)[channel] = sums[c];
 }
 
 }  // namespace unitfast::cuda

@@ -22,7 +22,7 @@ struct Tensor {
   void* data;
   Index stride[4];
   Dtype dtype;
-  bool packed;  // each four channels are one aligned vector
+  bool packed;  // each four channels are one aligned vector; always so with a GroupNorm
 };
 
 struct Activation {

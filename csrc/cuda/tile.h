@@ -9,8 +9,6 @@ namespace unitfast::cuda {
 
 // The units in which window.h reads a tile. A partial tile is filled up to whole ones.
 constexpr int kPatchRows = 2, kPatchColumns = 8, kRunColumns = 16;
-// Pixels whose loads a thread issues before it waits for the first.
-constexpr int kPixelsInFlight = 4;
 
 struct Tile {
   int top, left, rows, columns;  // the part that lies in the image
@@ -24,46 +22,65 @@ UNITFAST_INLINE Tile tile_at(const Block<T>& block, int index) {
           smaller(Shape<T>::kColumns, block.problem.width - left)};
 }
 
+UNITFAST_INLINE int period(int size) { return larger(2 * size - 2, 1); }
+
 // Reflection padding as an index rule. On tiny maps it repeats, as numpy.pad does.
 UNITFAST_INLINE int reflect(int i, int size) {
   UNITFAST_ROLLED
-  while (unsigned(i) >= unsigned(size)) i = size == 1 ? 0 : i < 0 ? -i : 2 * size - 2 - i;
+  do {
+    i = abs(i);
+    i = smaller(i, period(size) - i);
+  } while (i < 0);
   return i;
-}
-
-// Fills `buffer` with the tile and its halo: value(i, load(y, x)) for the thread's i-th channel.
-template <class T, class Load, class Value>
-UNITFAST_INLINE void fill_halo(const Block<T>& block, int thread, const Tile& tile, int radius, int buffer,
-                               Load load, Value value) {
-  constexpr int kStep = Shape<T>::kThreads / kQuads, kFractionBits = 20;
-  const int pitch = block.plan.pitch, plane = block.plan.plane;
-  const int columns = round_up(tile.columns, kRunColumns) + 2 * radius;
-  const int pixels = columns * (round_up(tile.rows, kPatchRows) + 2 * radius);
-  const int per_column = (1 << kFractionBits) / columns + 1;  // exact while pixels * columns < 2^20
-  T* corner = block.shared + buffer + thread % kQuads * 4 * plane + block.plan.origin - radius * (pitch + 1);
-  UNITFAST_ROLLED
-  for (int first = thread / kQuads; first < pixels; first += kPixelsInFlight * kStep) {
-    decltype(load(0, 0)) loaded[kPixelsInFlight];
-    int place[kPixelsInFlight];
-    UNITFAST_UNROLL
-    for (int n = 0; n < kPixelsInFlight; ++n) {
-      const int pixel = smaller(first + n * kStep, pixels - 1);
-      const int row = pixel * per_column >> kFractionBits, column = pixel - row * columns;
-      place[n] = row * pitch + column;
-      loaded[n] = load(tile.top - radius + row, tile.left - radius + column);
-    }
-    UNITFAST_UNROLL
-    for (int n = 0; n < kPixelsInFlight; ++n) {
-      if (first + n * kStep >= pixels) continue;
-      UNITFAST_UNROLL
-      for (int i = 0; i < 4; ++i) corner[i * plane + place[n]] = value(i, loaded[n]);
-    }
-  }
 }
 
 template <class T>
 UNITFAST_INLINE int channel_of(const Block<T>& block, int thread) {
   return block.first_channel() + thread % kQuads * 4;
+}
+
+// Fills `buffer` with the tile and its halo: value(i, load(y, x)) for the thread's i-th channel.
+// A thread keeps to one column, and issues `InFlight` loads before it waits for the first. The
+// compiler would sink them past any branch, one wait each. So a thread that runs out of rows
+// repeats its last, and zero padding reads a pixel of the image and drops it.
+template <bool Reflected, int InFlight, class T, class Load, class Value>
+UNITFAST_INLINE void fill_halo(const Block<T>& block, int thread, const Tile& tile, int radius, int buffer,
+                               Load load, Value value) {
+  constexpr int kPixels = Shape<T>::kThreads / kQuads;
+  static_assert(kPixels >= Shape<T>::kColumns + kLargestKernel - 1);
+  const int height = block.problem.height, width = block.problem.width;
+  const int pitch = block.plan.pitch, plane = block.plan.plane;
+  const int columns = round_up(tile.columns, kRunColumns) + 2 * radius;
+  const int rows = round_up(tile.rows, kPatchRows) + 2 * radius;
+  const int step = kPixels / columns, first_row = thread / kQuads / columns,
+            column = thread / kQuads % columns;
+  if (first_row >= step) return;
+  const auto source = [](int i, int size) {
+    return Reflected ? reflect(i, size) : smaller(larger(i, 0), size - 1);
+  };
+  const int top = tile.top - radius, x = tile.left - radius + column, source_x = source(x, width);
+  T* to =
+      block.shared + buffer + thread % kQuads * 4 * plane + block.plan.origin - radius * (pitch + 1) + column;
+  UNITFAST_ROLLED
+  for (int first = first_row; first < rows; first += InFlight * step) {
+    int row[InFlight] = {first}, source_y[InFlight];
+    decltype(load(0, 0)) loaded[InFlight];
+    UNITFAST_UNROLL
+    for (int n = 1; n < InFlight; ++n) row[n] = first + n * step < rows ? first + n * step : row[n - 1];
+    UNITFAST_UNROLL
+    for (int n = 0; n < InFlight; ++n) source_y[n] = source(top + row[n], height);
+    UNITFAST_UNROLL
+    for (int n = 0; n < InFlight; ++n) loaded[n] = load(source_y[n], source_x);
+    UNITFAST_UNROLL
+    for (int n = 0; n < InFlight; ++n) {
+      const bool kept = Reflected || (source_x == x && source_y[n] == top + row[n]);
+      UNITFAST_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const T filled = value(i, loaded[n]);
+        to[i * plane + row[n] * pitch] = kept ? filled : T(0);
+      }
+    }
+  }
 }
 
 // The activated input, padded by reflection.
@@ -73,10 +90,11 @@ UNITFAST_INLINE void load_input(const Block<T>& block, int thread, const Tile& t
   const int channel = channel_of(block, thread);
   const Normaliser<T> norm(block, problem.x.of, channel);
   with_format<T>(problem.x.of.raw, [&](auto format) {
-    const typename decltype(format)::type raw(problem.x.of.raw, block.sample, channel, problem.channels);
-    fill_halo(
+    using Source = typename decltype(format)::type;
+    const Source raw(problem.x.of.raw, block.sample, channel, problem.channels);
+    fill_halo<true, Source::kInFlight>(
         block, thread, tile, problem.branch[0].size / 2, block.plan.input,
-        [&](int y, int x) { return raw.load(reflect(y, problem.height), reflect(x, problem.width)); },
+        [&](int y, int x) { return raw.load(y, x); },
         [&](int i, const auto& quad) { return norm.activated(i, T(quad.at[i])); });
   });
 }
@@ -84,37 +102,34 @@ UNITFAST_INLINE void load_input(const Block<T>& block, int thread, const Tile& t
 template <class S>
 struct GradientPixel {
   Quad<S> upstream, raw;
-  bool inside;
 };
 
-// The corrected gradient of a branch's output, padded by zeros.
+// The gradient of a branch's output, corrected for its GroupNorm if it has one, padded by zeros.
 template <class T>
 UNITFAST_INLINE void load_gradient(const Block<T>& block, int thread, const Tile& tile,
                                    const Branch& branch) {
   const Problem& problem = block.problem;
   const Gradient& dz = branch.z;
-  const int channel = channel_of(block, thread);
-  const Quad<T> p = factors<T>(block, dz.correction, kOfUpstream, channel, 1),
-                q = factors<T>(block, dz.correction, kOfRaw, channel, 0),
-                r = factors<T>(block, dz.correction, kConstant, channel, 0);
+  const int channel = channel_of(block, thread), radius = branch.size / 2, buffer = block.plan.gradient;
   with_format<T>(dz.upstream, [&](auto format) {
     using Source = typename decltype(format)::type;
     using Pixel = GradientPixel<typename Source::Stored>;
     const Source upstream(dz.upstream, block.sample, channel, problem.channels);
-    const Source raw(dz.of.raw, block.sample, channel, problem.channels);
-    fill_halo(
-        block, thread, tile, branch.size / 2, block.plan.gradient,
-        [&](int y, int x) {
-          Pixel pixel{};
-          pixel.inside = unsigned(y) < unsigned(problem.height) && unsigned(x) < unsigned(problem.width);
-          if (pixel.inside) pixel.upstream = upstream.load(y, x);
-          if (pixel.inside && problem.normalised) pixel.raw = raw.load(y, x);
-          return pixel;
-        },
-        [&](int i, const Pixel& pixel) {
-          const T value = p.at[i] * T(pixel.upstream.at[i]) + (q.at[i] * T(pixel.raw.at[i]) + r.at[i]);
-          return pixel.inside ? value : T(0);
-        });
+    if (!problem.normalised) {
+      fill_halo<false, Source::kInFlight>(
+          block, thread, tile, radius, buffer, [&](int y, int x) { return upstream.load(y, x); },
+          [](int i, const auto& quad) { return T(quad.at[i]); });
+    } else if constexpr (Source::kPacked) {
+      const Source raw(dz.of.raw, block.sample, channel, problem.channels);
+      const auto factor = [&](int which) { return factors<T>(block, dz.correction, which, channel, 0); };
+      const Quad<T> p = factor(kOfUpstream), q = factor(kOfRaw), r = factor(kConstant);
+      fill_halo<false, Source::kInFlight / 2>(
+          block, thread, tile, radius, buffer,
+          [&](int y, int x) { return Pixel{upstream.load(y, x), raw.load(y, x)}; },
+          [&](int i, const Pixel& pixel) {
+            return p.at[i] * T(pixel.upstream.at[i]) + (q.at[i] * T(pixel.raw.at[i]) + r.at[i]);
+          });
+    }
   });
 }
 
@@ -138,28 +153,33 @@ UNITFAST_INLINE void store_result(const Block<T>& block, int thread, const Tile&
     using Target = typename decltype(format)::type;
     using S = typename Target::Stored;
     const Target target(tensor, block.sample, channel, problem.channels);
-    const Target input(x.raw, block.sample, channel, problem.channels);
-    const bool gated = Backward && problem.normalised;
+    const bool gated = Backward && Target::kPacked && problem.normalised;
     Quad<S> raw[kPixels] = {};
-    UNITFAST_UNROLL
-    for (int n = 0; n < kPixels; ++n)
-      if (const int row = first_row + n * kRowStep; gated && row < tile.rows)
-        raw[n] = input.load(tile.top + row, tile.left + column);
+    if (gated) {
+      const Target input(x.raw, block.sample, channel, problem.channels);
+      UNITFAST_UNROLL
+      for (int n = 0; n < kPixels; ++n)
+        raw[n] = input.load(tile.top + smaller(first_row + n * kRowStep, tile.rows - 1), tile.left + column);
+    }
+    Quad<S> rounded[kPixels];
     UNITFAST_UNROLL
     for (int n = 0; n < kPixels; ++n) {
       const int row = first_row + n * kRowStep;
-      if (row >= tile.rows) continue;
-      Quad<S> rounded;
       UNITFAST_UNROLL
       for (int i = 0; i < 4; ++i) {
         const T value = result[i * Shape<T>::kResultPlane + row * kColumns], source = T(raw[n].at[i]);
-        rounded.at[i] = S(gated && norm.clipped(i, source) ? T(0) : value);
-        const T stored = T(rounded.at[i]);
+        const bool dropped = (row >= tile.rows) | (gated & norm.clipped(i, source));
+        rounded[n].at[i] = S(dropped ? T(0) : value);
+        if (!Target::kPacked) continue;
+        const T stored = T(rounded[n].at[i]);
         sums[i] += stored;
         sums[4 + i] += stored * (Backward ? source - centre.at[i] : stored);
       }
-      target.store(tile.top + row, tile.left + column, rounded);
     }
+    UNITFAST_UNROLL
+    for (int n = 0; n < kPixels; ++n)
+      if (const int row = first_row + n * kRowStep; row < tile.rows)
+        target.store(tile.top + row, tile.left + column, rounded[n]);
   });
   if (!problem.normalised) return;
   UNITFAST_UNROLL

@@ -47,18 +47,27 @@ UNITFAST_INLINE void slide(Sums& sums, const Row& taps, const Window& window) {
   }
 }
 
-// As [kSlice, size, tap_pitch]. The input's gradient is a correlation with the flipped kernel.
+// One row of [kSlice, size, tap_pitch]. The input's gradient is a correlation with the flipped kernel.
 template <class T>
-UNITFAST_INLINE void load_taps(const Block<T>& block, int thread, int branch, bool flip) {
+UNITFAST_INLINE void load_taps(const Block<T>& block, int row, int branch) {
+  static_assert(kSlice * kLargestKernel <= Shape<T>::kThreads);
   const Tensor& weight = block.problem.branch[branch].weight;
   const int size = block.problem.branch[branch].size;
-  for (int i = thread; i < kSlice * size * size; i += Shape<T>::kThreads) {
-    const int row = i / size, kx = i % size, c = row / size, ky = row % size;
-    const int channel = smaller(block.first_channel() + c, block.problem.channels - 1);
-    const Index offset = channel * weight.stride[0] + (flip ? size - 1 - ky : ky) * weight.stride[2] +
-                         (flip ? size - 1 - kx : kx) * weight.stride[3];
-    block.shared[block.plan.taps[branch] + row * tap_pitch(size) + kx] = read_any<T>(weight, offset);
-  }
+  if (row >= kSlice * size) return;
+  const bool flip = block.problem.backward;
+  const int channel = smaller(block.first_channel() + row / size, block.problem.channels - 1);
+  const int ky = flip ? size - 1 - row % size : row % size;
+  const Index step = flip ? -weight.stride[3] : weight.stride[3];
+  T* to = block.shared + block.plan.taps[branch] + row * tap_pitch(size);
+  with_elements(weight, [&](auto* elements) {
+    const auto* from = elements + channel * weight.stride[0] + ky * weight.stride[2] +
+                       (flip ? size - 1 : 0) * weight.stride[3];
+    T taps[kLargestKernel];
+    UNITFAST_UNROLL
+    for (int kx = 0; kx < kLargestKernel; ++kx) taps[kx] = T(from[unsigned(smaller(kx, size - 1)) * step]);
+    UNITFAST_UNROLL
+    for (int kx = 0; kx < kLargestKernel; ++kx) to[smaller(kx, size - 1)] = taps[kx];
+  });
 }
 
 // Correlates `buffer` with a branch's taps into the result tile. A thread makes two rows of eight
