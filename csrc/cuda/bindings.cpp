@@ -79,6 +79,7 @@ class Call {
     Branch& branch = problem_.branch[problem_.branches++];
     branch.size = size;
     branch.weight = tensor(weight, {channels(), 1, size, size});
+    require(!dweight.is_none() || !problem_.normalised || !problem_.backward, "a weight gradient is missing");
     if (!dweight.is_none()) branch.dweight = exact(dweight, {shape_[0], channels() * size * size});
     return branch;
   }

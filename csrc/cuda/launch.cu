@@ -26,10 +26,15 @@ __global__ void __launch_bounds__(Shape<T>::kThreads, Backward ? 2 : 3)
 
 namespace {
 
-using Kernel = void (*)(Problem, Plan);
+template <class T, bool Backward>
+const void* address() {
+  void (*kernel)(Problem, Plan) = depthwise_kernel<T, Backward>;
+  return reinterpret_cast<const void*>(kernel);
+}
+
 // By [float64][backward].
-const Kernel kKernels[2][2] = {{depthwise_kernel<float, false>, depthwise_kernel<float, true>},
-                               {depthwise_kernel<double, false>, depthwise_kernel<double, true>}};
+const void* const kKernels[2][2] = {{address<float, false>(), address<float, true>()},
+                                    {address<double, false>(), address<double, true>()}};
 
 void check(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -59,7 +64,7 @@ bool loads(int device) {
   bool usable = cudaSetDevice(device) == cudaSuccess;
   cudaFuncAttributes attributes;
   for (const auto& directions : kKernels)
-    for (const Kernel kernel : directions)
+    for (const void* kernel : directions)
       usable = usable && cudaFuncGetAttributes(&attributes, kernel) == cudaSuccess;
   cudaGetLastError();
   return usable;
@@ -73,7 +78,7 @@ int shared_memory_limit(int device) {
 }
 
 void launch(const Problem& problem, const Plan& plan, int device, std::uintptr_t stream) {
-  const Kernel kernel = kKernels[problem.float64][problem.backward];
+  const void* kernel = kKernels[problem.float64][problem.backward];
   const int threads = problem.float64 ? Shape<double>::kThreads : Shape<float>::kThreads;
   // torch may put off making a device current, and this runtime is not torch's.
   check(cudaSetDevice(device));

@@ -33,8 +33,8 @@ class CudaDepthwise:
     Args:
         tickets: `tickets(count, device)` gives that many int32 zeros, which a kernel counts up.
         fallback: Has the same four stages. It gets the calls that the kernels do not cover: sizes
-            outside 3 to 13, float64 mixed with narrower activations, and tiles that exceed the
-            device's shared memory.
+            outside 3 to 13, float64 mixed with narrower activations, a misaligned `Activation`,
+            and tiles that exceed the device's shared memory.
         on_host: Runs the kernels' source on CPU tensors, one thread after another, for tests.
     """
 
