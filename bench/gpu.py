@@ -71,7 +71,12 @@ STEPS = {"test": test_jobs, "profile": profile_jobs, "bench": bench_jobs, "sanit
 def run_job(command, settings, seconds):
     """Raises TimeoutExpired. A measurement is the job's line that starts with a brace."""
     environment = os.environ | {"PYTHONPATH": str(ROOT)} | settings
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    options = {
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+        "start_new_session": True,
+    }
     start = time.monotonic()
     with subprocess.Popen(command, cwd=ROOT, env=environment, **options) as job:
         try:
@@ -81,7 +86,9 @@ def run_job(command, settings, seconds):
                 os.killpg(job.pid, signal.SIGKILL)
     result = {"passed": job.returncode == 0, "seconds": round(time.monotonic() - start, 1)}
     measured = [line for line in output.splitlines() if line.startswith('{"')]
-    return result | (json.loads(measured[-1]) if measured and result["passed"] else {"output": output[-6000:]})
+    return result | (
+        json.loads(measured[-1]) if measured and result["passed"] else {"output": output[-6000:]}
+    )
 
 
 def ratios(results):
@@ -94,14 +101,18 @@ def ratios(results):
             if values and measure in ours:
                 best = min(values, key=values.get)
                 ratio = values[best] / ours[measure]
-                found[f"{name.removesuffix(': ours')} {measure}"] = f"{ratio:.2f}x against {best}, best of {len(values)}"
+                found[f"{name.removesuffix(': ours')} {measure}"] = (
+                    f"{ratio:.2f}x against {best}, best of {len(values)}"
+                )
     return found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("step", choices=STEPS)
-    parser.add_argument("-o", "--output", type=Path, default=ROOT / "build" / "gpu", help="folder for STEP.json")
+    parser.add_argument(
+        "-o", "--output", type=Path, default=ROOT / "build" / "gpu", help="folder for STEP.json"
+    )
     parser.add_argument("--seconds", type=float, default=285, help="the step's time limit")
     parser.add_argument("--only", default="", help="run the jobs whose names contain this")
     parser.add_argument("--again", action="store_true", help="also repeat the jobs that have passed")
@@ -115,8 +126,18 @@ def main():
     if arguments.again:
         results = {name: result for name, result in results.items() if name not in jobs}
     setup = {"machine": ([*MEASURE, "machine"], {})}
-    if not any((ROOT / "unitfast/kernels/cpu").glob("_baseline*")) or (arguments.step == "test" and not results):
-        install = ["install", "--no-build-isolation", "--no-deps", "--upgrade", "--target", str(ROOT / "build/site"), "."]
+    if not any((ROOT / "unitfast/kernels/cpu").glob("_baseline*")) or (
+        arguments.step == "test" and not results
+    ):
+        install = [
+            "install",
+            "--no-build-isolation",
+            "--no-deps",
+            "--upgrade",
+            "--target",
+            str(ROOT / "build/site"),
+            ".",
+        ]
         setup = {"build": ([sys.executable, "-m", "pip", *install], {})} | setup
 
     for name, job in (setup | jobs).items():

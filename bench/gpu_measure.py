@@ -56,7 +56,10 @@ def module_work(training, batch, dtype, form="ours", size=(SIZE, SIZE)):
     cotangent, weights = torch.randn_like(image) / image.numel(), list(module.parameters())
 
     def work():
-        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == "bfloat16", cache_enabled=False), torch.set_grad_enabled(training):
+        with (
+            torch.autocast("cuda", torch.bfloat16, enabled=dtype == "bfloat16", cache_enabled=False),
+            torch.set_grad_enabled(training),
+        ):
             result = module(image, training)
         if training:
             torch.autograd.grad([result[0], sum(result[1].values())], weights, [cotangent, None])
@@ -68,7 +71,10 @@ def depthwise(batch, dtype):
     def timed(operator, layout, cudnn=True):
         options = {"device": DEVICE, "dtype": getattr(torch, dtype)}
         x = torch.randn(int(batch), 32, SIZE // 4, SIZE // 4, **options).contiguous(memory_format=layout)
-        inputs, cotangent = (x.requires_grad_(), torch.randn(32, 1, 9, 9, **options, requires_grad=True)), torch.randn_like(x)
+        inputs, cotangent = (
+            (x.requires_grad_(), torch.randn(32, 1, 9, 9, **options, requires_grad=True)),
+            torch.randn_like(x),
+        )
         with torch.backends.cudnn.flags(enabled=cudnn, benchmark=True):
             return both_timings(lambda: torch.autograd.grad(operator(*inputs), inputs, cotangent))
 
@@ -77,15 +83,22 @@ def depthwise(batch, dtype):
         forms[f"ours {name}"] = timed(ops.depthwise_conv, layout)
         forms[f"cudnn allowed {name}"] = timed(reference.depthwise_conv, layout)
     forms["torch's own kernel"] = timed(reference.depthwise_conv, torch.contiguous_format, cudnn=False)
-    stock = {key: min(form[key] for name, form in forms.items() if "ours" not in name) for key in ("ms", "graphed_ms")}
-    faster = {f"{name} {key}": stock[key] / forms[name][key] for name in forms if "ours" in name for key in stock}
+    stock = {
+        key: min(form[key] for name, form in forms.items() if "ours" not in name)
+        for key in ("ms", "graphed_ms")
+    }
+    faster = {
+        f"{name} {key}": stock[key] / forms[name][key] for name in forms if "ours" in name for key in stock
+    }
     return {"forms": forms, "times_faster": faster}
 
 
 def tensors_in(value):
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+    return (
+        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
+    )
 
 
 def recorded_stages(work):
@@ -146,14 +159,21 @@ def small():
         unitfast.UnitModule(pad_value=0.5).to(DEVICE).loss(maps[0])[0].sum().backward()
         ops.koschmieder_inverse(*maps[:2]).sum().backward()
         sum(ops.unit_losses(maps[0], enhanced2=maps[1], t=maps[2], t2=maps[3]).values()).backward()
-        ops.depthwise_conv(maps[0], torch.rand(3, 1, 9, 9, device=DEVICE, requires_grad=True)).sum().backward()
+        ops.depthwise_conv(
+            maps[0], torch.rand(3, 1, 9, 9, device=DEVICE, requires_grad=True)
+        ).sum().backward()
     torch.cuda.synchronize()
     return {}
 
 
 def machine():
     versions = {"python": platform.python_version(), "torch": torch.__version__, "triton": triton.__version__}
-    return {"gpu": torch.cuda.get_device_name(DEVICE), "backend": unitfast.UnitModule().active_backend(DEVICE), "cudnn": torch.backends.cudnn.version(), **versions}
+    return {
+        "gpu": torch.cuda.get_device_name(DEVICE),
+        "backend": unitfast.UnitModule().active_backend(DEVICE),
+        "cudnn": torch.backends.cudnn.version(),
+        **versions,
+    }
 
 
 MEASUREMENTS = {

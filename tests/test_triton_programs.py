@@ -57,3 +57,20 @@ def test_the_predictor_alone(device):
     )
     image = torch.rand(1, 3, 8, 9)
     assert_all_close(everything(fused, image), everything(reference, image))
+
+
+def test_with_the_cuda_depthwise_stages_on_the_host(device, monkeypatch):
+    if device.type != "cpu":
+        pytest.skip("a GPU runs this pairing in every test of the cuda back end")
+    pytest.importorskip("unitfast.kernels.cuda._depthwise", reason="nvcc did not build the CUDA extension")
+    from unitfast.kernels.gpu import with_cuda_depthwise
+
+    alone = kernels.backend_for
+    monkeypatch.setattr(
+        kernels, "backend_for", lambda device: with_cuda_depthwise(alone(device), on_host=True)
+    )
+    fused, reference = pair(stem_channels=(16, 16), large_kernels=(9,))
+    image = torch.rand(1, 3, 9, 14)
+    assert fused.active_backend() == "triton+cuda"
+    assert_all_close(everything(fused, image), everything(reference, image))
+    compare("depthwise", device, inputs_for("depthwise", (1, 2, 3, 4), 1))  # handed back to Triton

@@ -1,7 +1,5 @@
 """The back ends: one package for each kind of device, all with the stages of `stages.Backend`."""
 
-from typing import cast
-
 import torch
 
 from unitfast.kernels import cpu
@@ -17,10 +15,10 @@ def backend_for(device: torch.device) -> Backend:
     if device.type == "cpu":
         return cpu.backend()
     try:
-        from unitfast.kernels.triton import TritonBackend
+        from unitfast.kernels import gpu
     except ImportError as error:
         raise ImportError(
             f"unitfast's GPU kernels need Triton, which comes with torch's CUDA wheel for Linux ({error}). "
             "UnitModule(backend='reference') works without it, slowly."
         ) from error
-    return cast(Backend, TritonBackend(device))
+    return gpu.backend(device)

@@ -38,7 +38,7 @@ def background_fwd(
         colour, content_pixels = totals(sums, 0, 4, 4)
         mean = colour / tl.where(content_pixels > 0, content_pixels, 1.0)
         if PAD is not None:
-            mean = tl.where(content_pixels > 0, mean, PAD)
+            mean = tl.where(content_pixels > 0, mean, tl.full([], PAD, tl.float64))
         pixels.store_colours(light, 3 * sample_index(), mean)
         highest, lowest = tl.max(high), tl.max(low)
         program = 0

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unitfast.kernels.stages import Activation, Gradient
 from unitfast.kernels.triton import norm
-from unitfast.kernels.triton.launch import Launcher, Size, Stride, grid_for, kernel
+from unitfast.kernels.triton.launch import ENOUGH_REGISTERS, Launcher, Size, Stride, grid_for, kernel
 from unitfast.kernels.triton.tiles import at, own_partial, reflect, sample_index, tile_pixels
 
 ROWS = tl.constexpr(4)
@@ -172,7 +172,8 @@ def mirror_image(i, fold, size, R: tl.constexpr):
 
 @kernel
 def depthwise_bwd_fold(
-    padded, dx, sums, row: Stride, height: Size, width: Size, KIND: tl.constexpr, K: tl.constexpr, C: tl.constexpr, P: tl.constexpr,
+    padded, dx, sums, row: Stride, height: Size, width: Size,
+    KIND: tl.constexpr, K: tl.constexpr, C: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     """Adds the padding's gradient to the pixels it mirrors."""
     exact: tl.constexpr = padded.dtype.element_ty
@@ -292,7 +293,12 @@ def _input_gradient(
     second = (dzs[1], weights[1]) if len(dzs) > 1 else (None, None)
     arguments = (dzs[0], weights[0], *second, padded, len(weights[0]), height, width)
     run.launch(
-        depthwise_bwd_padded, _column_grid(shape, margin), *arguments, K2=weights[-1].shape[2], **constants
+        depthwise_bwd_padded,
+        _column_grid(shape, margin),
+        *arguments,
+        maxnreg=2 * ENOUGH_REGISTERS - 1,
+        K2=weights[-1].shape[2],
+        **constants,
     )
     constants["P"] *= 2
     grid = grid_for(samples, height * width, constants["P"])

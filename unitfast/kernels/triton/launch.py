@@ -24,6 +24,10 @@ _PROGRAMS, _MOST_PER_SAMPLE = 1056, 528
 _WEIGHT_PROGRAMS = 528
 
 
+# Left to itself, ptxas spills a few bytes of some kernels to fit one more block on an SM.
+ENOUGH_REGISTERS = 128
+
+
 def kernel(function: Callable[..., None]) -> Any:
     kinds = function.__annotations__.items()
     exempt = [name for name, kind in kinds if kind is Size or kind is Stride or kind is Planes]

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unitfast.kernels.triton import pixels
-from unitfast.kernels.triton.launch import Launcher, Planes, Size, Stride, kernel
+from unitfast.kernels.triton.launch import ENOUGH_REGISTERS, Launcher, Planes, Size, Stride, kernel
 from unitfast.kernels.triton.tiles import sample_index
 
 
@@ -102,7 +102,9 @@ def predictor(
         0,
         1,
     )
-    run.launch(predictor_pass, (len(pooled),), *arguments, C=pooled.shape[1], num_warps=8)
+    run.launch(
+        predictor_pass, (len(pooled),), *arguments, C=pooled.shape[1], num_warps=8, maxnreg=ENOUGH_REGISTERS
+    )
 
 
 def predictor_backward(
@@ -126,4 +128,12 @@ def predictor_backward(
         dweights[0].stride(0),
         len(dweights[0]) // len(pooled),
     )
-    run.launch(predictor_pass, (len(pooled),), *inputs, *outputs, C=pooled.shape[1], num_warps=8)
+    run.launch(
+        predictor_pass,
+        (len(pooled),),
+        *inputs,
+        *outputs,
+        C=pooled.shape[1],
+        num_warps=8,
+        maxnreg=ENOUGH_REGISTERS,
+    )

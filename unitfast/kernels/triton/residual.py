@@ -33,6 +33,7 @@ def residual_bwd(dsum, dbranch, sums, row: Stride, area: Size, C: tl.constexpr, 
     while tile * P < area:
         pixel, valid = tile_pixels(tile, area, P)
         g = norm.read_gradient(gradients, pixel)
+        tl.debug_barrier()  # the gradient may be written in place
         own = norm.write_gradient(dbranch, area, pixel, valid, g, norm.read_raw(changes, pixel), own)
         tile += tl.num_programs(1)
     norm.finish_gradient(dbranch, row, sums, own, area)

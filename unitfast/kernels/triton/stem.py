@@ -189,7 +189,8 @@ def patch_matrix(weight, C: tl.constexpr):
 
 @kernel
 def image_stem_fwd(
-    data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, light, weight, out, sums, height: Size, width: Size,
+    data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, light, weight, out, sums,
+    height: Size, width: Size,
     VIEWS: tl.constexpr, ALPHA: tl.constexpr, C: tl.constexpr, P: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     """The second view's convolution is alpha times the first's plus a constant per channel, so the
@@ -216,8 +217,8 @@ def image_stem_fwd(
 
 @kernel
 def image_stem_bwd_weight(
-    dz, data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, light, weight, partials, dweight, dlight,
-    row: Stride, height: Size, width: Size,
+    dz, data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, light, weight, partials,
+    dweight, dlight, row: Stride, height: Size, width: Size,
     VIEWS: tl.constexpr, ALPHA: tl.constexpr, C: tl.constexpr, P: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     exact: tl.constexpr = weight.dtype.element_ty

@@ -76,14 +76,15 @@ def transmission_at(mixed, b, bias, y, x, rows, columns, T_MIN: tl.constexpr):
         row = mixed + (((b * 3 + kx) * 3 + pixels.colours()[0][:, None]) * rows + y[None, :]) * columns
         logit = logit + (0.75 * tl.load(row + near[None, :]) + 0.25 * tl.load(row + far[None, :]))
     t = 1 / (1 + tl.exp(tl.where(logit < -80, 80.0, -logit)))
-    return tl.where(t < T_MIN, T_MIN, t)
+    floor = tl.full([], T_MIN, t.dtype)  # a bare constant would be rounded to float32
+    return tl.where(t < floor, floor, t)
 
 
 @kernel
 def tail_fwd(
     mixed, biases, data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, lights,
-    enhanced: Planes, en: Stride, ec: Stride, ey: Stride, ex: Stride, transmission, losses, stride: Stride, colour, sums,
-    height: Size, width: Size, rows: Size, columns: Size,
+    enhanced: Planes, en: Stride, ec: Stride, ey: Stride, ex: Stride, transmission,
+    losses, stride: Stride, colour, sums, height: Size, width: Size, rows: Size, columns: Size,
     VIEWS: tl.constexpr, ALPHA: tl.constexpr, T_MIN: tl.constexpr, PAD: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
     exact: tl.constexpr = lights.dtype.element_ty

@@ -11,7 +11,16 @@ from unitfast.kernels.triton import losses as loss
 from unitfast.kernels.triton import norm, pixels
 from unitfast.kernels.triton.background import pixel_grid
 from unitfast.kernels.triton.inversion import invert, invert_backward
-from unitfast.kernels.triton.launch import Launcher, Planes, Size, Stride, grid_for, kernel, planes
+from unitfast.kernels.triton.launch import (
+    ENOUGH_REGISTERS,
+    Launcher,
+    Planes,
+    Size,
+    Stride,
+    grid_for,
+    kernel,
+    planes,
+)
 from unitfast.kernels.triton.tail import row_lanes, row_matrix, scene_constants
 from unitfast.kernels.triton.tiles import (
     is_last,
@@ -35,7 +44,8 @@ def enhanced_at(images, ts, light, y, x):
 @triton.jit
 def write_logit_gradient(dlogits, b, area, pixel, valid, dt, t, T_MIN: tl.constexpr):
     """`dlogits` is [sample, pixel, 4]."""
-    dlogit = tl.where(pixels.counted(valid), tl.where(t <= T_MIN, 0.0, dt * t * (1 - t)), 0.0)
+    floor = tl.full([], T_MIN, t.dtype)
+    dlogit = tl.where(pixels.counted(valid), tl.where(t <= floor, 0.0, dt * t * (1 - t)), 0.0)
     tl.store(dlogits + (b * area + pixel[None, :]) * 4 + tl.arange(0, 4)[:, None], dlogit, valid[None, :])
     return dlogit
 
@@ -110,8 +120,8 @@ def tail_bwd_logits(
 
 @kernel
 def tail_bwd_mix(
-    dlogits, weight, partials, dx, sums, row: Stride, image_height: Size, image_width: Size, height: Size, width: Size,
-    C: tl.constexpr, P: tl.constexpr, DOT: tl.constexpr,
+    dlogits, weight, partials, dx, sums, row: Stride, image_height: Size, image_width: Size,
+    height: Size, width: Size, C: tl.constexpr, P: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
     exact: tl.constexpr = weight.dtype.element_ty
     operand: tl.constexpr = dx.upstream.dtype.element_ty
@@ -177,7 +187,15 @@ def tail_backward(
     grid = pixel_grid(scene.image)
     outputs = (dlogits, dbias, dimage, dlight, run.sums(grid, dweight, 4, slots=4))
     run.launch(
-        tail_bwd_logits, grid, *incoming, *saved, *outputs, row, *size, **scene_constants(scene, samples)
+        tail_bwd_logits,
+        grid,
+        *incoming,
+        *saved,
+        *outputs,
+        row,
+        *size,
+        maxnreg=ENOUGH_REGISTERS,
+        **scene_constants(scene, samples),
     )
 
     grid = grid_for(samples, height * width, _TILE)
