@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
-from unitfast import ops, reference
+from unitfast import metrics, ops, reference
+from unitfast.export import export_onnx
 from unitfast.extras import needs_extra
 from unitfast.kernels.cpu.memory import empty_cache
 from unitfast.module import UnitModule
@@ -10,7 +11,7 @@ from unitfast.module import UnitModule
 if TYPE_CHECKING:
     from unitfast.ucrt import UCRT as UCRT
 
-__all__ = ["UnitModule", "empty_cache", "ops", "reference"]
+__all__ = ["UnitModule", "empty_cache", "export_onnx", "metrics", "ops", "reference"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,4 +1,4 @@
-"""Weight files: our safetensors format, and the official code's checkpoints."""
+"""Weight files: our safetensors format, the official code's checkpoints, and trained detectors'."""
 
 import json
 import os
@@ -33,18 +33,22 @@ _COLOUR_AXES = {
 State = dict[str, Tensor]
 
 
-def _checked_order(channel_order: str) -> str:
+def checked_order(channel_order: str) -> str:
     if str(channel_order).lower() not in ("rgb", "bgr"):
         raise ValueError(f"channel_order must be 'rgb' or 'bgr', got {channel_order!r}")
     return channel_order.lower()
 
 
-def write(path: str | os.PathLike[str], state: State, config: dict[str, Any], channel_order: str) -> None:
-    metadata = {
+def _metadata(config: dict[str, Any], channel_order: str) -> dict[str, str]:
+    return {
         "unitfast_format": str(FORMAT_VERSION),
-        "channel_order": _checked_order(channel_order),
+        "channel_order": checked_order(channel_order),
         "config": json.dumps(config),
     }
+
+
+def write(path: str | os.PathLike[str], state: State, config: dict[str, Any], channel_order: str) -> None:
+    metadata = _metadata(config, channel_order)
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in state.items()}
     with replacing(Path(path)) as partial:
         partial.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -53,6 +57,8 @@ def write(path: str | os.PathLike[str], state: State, config: dict[str, Any], ch
 class _Ignored(dict[Any, Any]):
     """Takes the place of every class and function that a pickle names, tensors' own aside."""
 
+    attributes: Mapping[str, Any] = types.MappingProxyType({})
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
@@ -60,7 +66,8 @@ class _Ignored(dict[Any, Any]):
         return _Ignored()
 
     def __setstate__(self, state: Any) -> None:
-        pass
+        if isinstance(state, dict):
+            self.attributes = state
 
     def append(self, item: Any) -> None:
         pass
@@ -100,6 +107,47 @@ def _read_file(path: Path) -> tuple[Any, dict[str, str]]:
         raise ValueError(f"{path} is damaged, or is no safetensors or torch.save file: {error}") from error
 
 
+def _pickled_layers(root: _Ignored) -> dict[str, Mapping[str, Any]]:
+    """The attributes of a pickled nn.Module and of each layer in it, by state-dict prefix."""
+    layers, seen, pending = {}, set(), [("", root)]
+    while pending:
+        prefix, layer = pending.pop()
+        if isinstance(layer, _Ignored) and id(layer) not in seen:
+            seen.add(id(layer))
+            layers[prefix] = layer.attributes
+            pending += [
+                (f"{prefix}{name}.", child) for name, child in layer.attributes.get("_modules", {}).items()
+            ]
+    return layers
+
+
+def _yolo_model(content: Any) -> _Ignored | None:
+    """The model that ultralytics itself would load."""
+    if isinstance(content, Mapping) and "train_args" in content:
+        for name in ("ema", "model"):
+            if isinstance(content.get(name), _Ignored):
+                return content[name]
+    return None
+
+
+def is_yolo(path: Path) -> bool:
+    return _yolo_model(_read_file(path)[0]) is not None
+
+
+def _read_yolo(model: _Ignored, label: str) -> tuple[State, dict[str, str]]:
+    """Its module, as one of our files would hold it."""
+    layers = _pickled_layers(model)
+    tensors = {
+        prefix + name: tensor
+        for prefix, layer in layers.items()
+        for name, tensor in layer.get("_parameters", {}).items()
+        if tensor is not None
+    }
+    state, prefix = _module_state(tensors, label)
+    settings = {name.removeprefix("_"): value for name, value in layers[prefix].items()}
+    return state, _metadata({name: settings[name] for name in CONFIG_KEYS}, "rgb")
+
+
 def _module_state(content: Any, source: str) -> tuple[State, str]:
     """The module's tensors, and the prefix they were stored under."""
     if isinstance(content, Mapping):
@@ -129,6 +177,8 @@ def read(
     """The weights, converted to RGB, and the constructor's arguments."""
     label = "the state dict" if isinstance(source, Mapping) else str(source)
     content, metadata = (source, {}) if isinstance(source, Mapping) else _read_file(Path(source))
+    if (model := _yolo_model(content)) is not None:
+        content, metadata = _read_yolo(model, label)
     version = metadata.get("unitfast_format")
     if version not in (None, str(FORMAT_VERSION)):
         raise ValueError(
@@ -136,7 +186,7 @@ def read(
         )
     state, prefix = _module_state(content, label)
     config = _sizes(state)
-    order = None if channel_order is None else _checked_order(channel_order)
+    order = None if channel_order is None else checked_order(channel_order)
     if version:
         config = json.loads(metadata["config"])
         if order not in (None, metadata["channel_order"]):

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from unitfast import checkpoint
-from unitfast.checks import check_image
+from unitfast import checkpoint, images
+from unitfast.checks import as_bytes, check_image, check_pixels
 
 DEFAULT_LOSS_WEIGHTS = {"t": 500.0, "sp": 0.01, "tv": 0.01, "cc": 0.1, "acc": 0.1}
 PIXEL_LOSSES = ("t", "sp", "tv", "cc")
 
 Losses = dict[str, Tensor]
+Picture = TypeVar("Picture", np.ndarray, Image.Image)
 Self = TypeVar("Self", bound="UnitInterface")
 
 
@@ -122,6 +125,28 @@ class UnitInterface(nn.Module, ABC):
         result = self._call(x, [name for name, weight in self.loss_weights.items() if weight], show)
         return result if show else result[:2]
 
+    def _enhance_into(self, image: Tensor, out: Tensor) -> None:
+        """Both are uint8 [N, 3, H, W] with any strides."""
+        out.copy_(as_bytes(self.predict(image)))
+
+    @torch.no_grad()
+    def enhance(self, picture: Picture, channel_order: str = "rgb") -> Picture:
+        """Enhances a PIL image, or a uint8 array of shape [H, W, 3] or [N, H, W, 3], into another.
+
+        `channel_order` is an array's: "rgb", or "bgr" for OpenCV's.
+        """
+        if isinstance(picture, Image.Image):
+            upright, metadata = images.decode(picture.copy())
+            return images.encode(self.enhance(upright), metadata)
+        if checkpoint.checked_order(channel_order) == "bgr":
+            check_pixels(picture)
+            return np.ascontiguousarray(self.enhance(picture[..., ::-1])[..., ::-1])
+        image = images.as_tensor(picture).to(next(self.parameters()).device)
+        out = torch.empty_like(image.movedim(-3, -1), memory_format=torch.contiguous_format)
+        batch = (None,) * (4 - image.ndim)
+        self._enhance_into(image[batch], out.movedim(-1, -3)[batch])
+        return out.cpu().numpy()
+
     def config(self) -> dict[str, Any]:
         """The constructor arguments that a weight file stores."""
         return {name: getattr(self, name) for name in checkpoint.CONFIG_KEYS}
@@ -140,7 +165,7 @@ class UnitInterface(nn.Module, ABC):
         channel_order: str | None = None,
         **overrides: Any,
     ) -> Self:
-        """A module for RGB images, from our weight file, an official checkpoint or a state dict.
+        """A module for RGB images, from our weight file, an official or YOLO checkpoint or a state dict.
 
         `channel_order` ("rgb" or "bgr") is what the weights were trained on; a bare state dict
         needs it. Other keywords override the constructor's arguments.

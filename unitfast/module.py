@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from unitfast import kernels, reference
+from unitfast import export_form, kernels, reference
 from unitfast.interface import PIXEL_LOSSES, Outputs
 from unitfast.ops.network import check_sizes, unit_network
 
@@ -57,11 +57,18 @@ class UnitModule(reference.UnitModule):
         add(self.t_head.conv1)
         return [*weights, self.t_head.conv2.conv.weight, self._last_bias()]
 
+    def _runs_kernels(self, image: Tensor) -> bool:
+        return (
+            self.backend != "reference" and not export_form.is_exporting() and kernels.supports(image.device)
+        )
+
+    def _network(self, image: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        if export_form.is_exporting():
+            return export_form.network(self, image, bias)
+        return super()._network(image, bias)
+
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
-        exporting = (
-            torch.jit.is_tracing() or torch.compiler.is_exporting()
-        )  # their graphs need stock operators
-        if self.backend == "reference" or exporting or not kernels.supports(image.device):
+        if not self._runs_kernels(image):
             return super()._run(image, losses, show)
         out = unit_network(
             image,

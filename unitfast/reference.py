@@ -21,7 +21,7 @@ START_TRANSMISSION = 0.9
 
 
 def reflect_pad(x: Tensor, amount: int) -> Tensor:
-    if amount < x.shape[-2] and amount < x.shape[-1]:
+    if torch.jit.is_tracing() or (amount < x.shape[-2] and amount < x.shape[-1]):  # a trace cannot branch
         return F.pad(x, [amount] * 4, mode="reflect") if amount else x
     for axis in (-2, -1):  # on tiny maps the reflection repeats, as in numpy.pad
         size = x.shape[axis]
@@ -215,10 +215,14 @@ class UnitModule(UnitInterface):
         # With its loss off, the predictor gets gradients of exactly 0, so DDP does not wait for it.
         return bias + torch.cat([weight.flatten()[:0] for weight in self.loss_acc.parameters()]).sum()
 
+    def _network(self, image: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        feature = self.unit_backbone(image)
+        return self.t_head(feature, bias), feature
+
     def _transmission(self, image: Tensor) -> tuple[Tensor, Tensor]:
         bias = self._last_bias()
-        feature = self.unit_backbone(image.to(bias.dtype))
-        logits = self.t_head(feature, bias)[..., : image.shape[-2], : image.shape[-1]]
+        logits, feature = self._network(image.to(bias.dtype), bias)
+        logits = logits[..., : image.shape[-2], : image.shape[-1]]
         return torch.sigmoid(logits.to(image.dtype)).clamp(min=self.t_min), feature
 
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:

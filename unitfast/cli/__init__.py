@@ -4,9 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from unitfast.cli import demo, enhance, predict, train, val
+from unitfast.cli import demo, enhance, export, predict, score, train, val
 
-COMMANDS = {"demo": demo, "enhance": enhance, "train": train, "val": val, "predict": predict}
+COMMANDS = {
+    "demo": demo,
+    "enhance": enhance,
+    "train": train,
+    "val": val,
+    "predict": predict,
+    "export": export,
+    "score": score,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,3 +34,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError, ImportError) as error:
         print(f"unitfast {arguments.command}: {error}", file=sys.stderr)
         return 1
+    except KeyboardInterrupt:
+        print(f"unitfast {arguments.command}: interrupted", file=sys.stderr)
+        return 130

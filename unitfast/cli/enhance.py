@@ -1,75 +1,138 @@
-"""Enhance an image or a folder of images."""
+"""Enhance an image, a video or a folder tree of them."""
 
 import argparse
+import signal
 import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from PIL import Image
 from tqdm import tqdm
 
 from unitfast import UnitModule, images
+from unitfast.checks import as_bytes
+from unitfast.cli import plan, weights
+from unitfast.overlap import overlap
+
+Render = Callable[[np.ndarray], np.ndarray]
+Loaded = tuple[Path, np.ndarray, images.Metadata]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", type=Path, metavar="FILE_OR_FOLDER")
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="a folder, or for one image, a file"
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="a folder, or for one input, a file"
     )
-    parser.add_argument(
-        "--weights",
-        type=Path,
-        metavar="W",
-        help="a weight file or official checkpoint (default: the shipped weights)",
-    )
-    parser.add_argument(
-        "--channel-order", choices=("rgb", "bgr"), help="what W was trained on, if it does not say"
-    )
+    weights.add_arguments(parser)
+    parser.add_argument("--compare", action="store_true", help="write input, t and result side by side")
+    parser.add_argument("--device", help="cpu, cuda or cuda:1 (default: a GPU if there is one)")
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in images.SUFFIXES
+@torch.no_grad()
+def side_by_side(module: UnitModule, pixels: np.ndarray) -> np.ndarray:
+    image = images.as_tensor(pixels)
+    enhanced, transmission, _ = module.predict(image.to(next(module.parameters()).device), show=True)
+    height, width, _ = pixels.shape
+    canvas = np.empty((height, 3 * width, 3), np.uint8)
+    for panel, content in zip(
+        images.as_tensor(canvas).chunk(3, 2), (image, transmission, enhanced), strict=True
+    ):
+        for plane, values in zip(panel, content, strict=True):  # a plane at a time, to save memory
+            plane.copy_(as_bytes(values))
+    return canvas
 
 
-def _plan(source: Path, output: Path) -> dict[Path, Path]:
-    """Each input's output."""
-    if source.is_dir():
-        inside = source.resolve() in output.resolve().parents  # then earlier results are no inputs
-        jobs = {
-            path: output / path.relative_to(source)
-            for path in sorted(source.rglob("*"))
-            if _is_image(path)
-            and path.is_file()
-            and not any(part.startswith(".") for part in path.relative_to(source).parts)
-            and not (inside and output.resolve() in path.resolve().parents)
-        }
-        if not jobs:
-            raise ValueError(f"{source} holds no images ({', '.join(images.SUFFIXES)})")
-    elif source.exists():
-        jobs = {source: output if _is_image(output) and not output.is_dir() else output / source.name}
-    else:
-        raise FileNotFoundError(f"{source} does not exist")
-    inputs = {path.resolve() for path in jobs}
-    for path, target in jobs.items():
-        if target.resolve() in inputs or (target.exists() and target.samefile(path)):
-            raise ValueError(f"writing {target} would overwrite an input; choose another output")
-    return jobs
+class _Run:
+    """Goes on past a file that fails."""
+
+    def __init__(self, jobs: dict[Path, Path], render: Render) -> None:
+        self.jobs, self.render = jobs, render
+        self.written: dict[object, Path] = {}
+        self.done: list[Path] = []
+
+    @contextmanager
+    def _reporting(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, ImportError, MemoryError) as error:
+            tqdm.write(f"{path}: {str(error) or type(error).__name__}", file=sys.stderr)
+
+    @contextmanager
+    def _target(self, path: Path) -> Iterator[Path]:
+        target = self.jobs[path]
+        # Links, or a file system that ignores case, can give two names to one file.
+        if other := self.written.get(plan.identity(target)):
+            raise ValueError(f"{target} already holds the result for {other}")
+        yield target
+        self.written[plan.identity(target)] = path
+        self.done.append(path)
+
+    def _load(self, paths: list[Path]) -> Iterator[Loaded]:
+        for path in tqdm(paths, desc="enhancing", unit="image", disable=None):
+            with self._reporting(path):
+                yield path, *images.load(path)
+
+    def _compute(self, loaded: Loaded) -> Loaded | None:
+        path, pixels, metadata = loaded
+        with self._reporting(path):
+            result = self.render(pixels)
+            return path, result, metadata if result.shape == pixels.shape else metadata._replace(alpha=None)
+        return None
+
+    def _save(self, result: Loaded | None) -> None:
+        if result is not None:
+            path, pixels, metadata = result
+            with self._reporting(path), self._target(path) as target:
+                images.save(target, pixels, metadata)
+
+    def _video(self, path: Path, target: Path) -> None:
+        from unitfast import video
+
+        with tqdm(desc=path.name, unit="frame", disable=None) as bar:
+
+            def progress(frames: int) -> None:
+                bar.total = frames or None
+                bar.update()
+
+            video.transform(path, target, self.render, progress)
+
+    def run(self) -> None:
+        if stills := [path for path in self.jobs if not plan.is_video(path)]:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # our own limit holds
+                overlap(self._load(stills), self._compute, self._save)
+        for path in filter(plan.is_video, self.jobs):
+            with self._reporting(path), self._target(path) as target:
+                self._video(path, target)
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    previous = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+    except (RuntimeError, AssertionError) as error:  # the second from a torch built without CUDA
+        raise ValueError(f"cannot use --device {name}: {error}") from error
 
 
 def run(arguments: argparse.Namespace) -> int:
-    jobs = _plan(arguments.source, arguments.output)
-    weights = arguments.weights
-    module = (
-        UnitModule.from_checkpoint(weights, arguments.channel_order) if weights else UnitModule.pretrained()
-    )
-    failures = 0
-    for path, target in tqdm(jobs.items(), desc="enhancing", unit="image"):
-        try:
-            image, exif = images.read(path)
-            with torch.inference_mode():
-                images.write(target, module.predict(image), exif)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            tqdm.write(f"{path}: {error}", file=sys.stderr)
-            failures += 1
-    print(f"Enhanced {len(jobs) - failures} of {len(jobs)} images into {arguments.output}")
-    return 1 if failures else 0
+    module = weights.load(arguments).to(_device(arguments.device))
+    module.pad_value = None  # files have no letterbox bars, and their grey pixels are content
+    jobs = plan.outputs(arguments.source, arguments.output)
+    work = _Run(jobs, partial(side_by_side, module) if arguments.compare else module.enhance)
+    with _cleaning_up_when_terminated():
+        work.run()
+    print(f"Enhanced {len(work.done)} of {len(jobs)} files into {arguments.output}")
+    return 0 if len(work.done) == len(jobs) else 1

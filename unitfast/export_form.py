@@ -1,0 +1,90 @@
+"""The network in the stock operators that inference runtimes run fastest.
+
+It computes what reference.py does, from the same layers. Nothing here branches on a size, so one
+graph serves every batch and every image that is larger than the reflection padding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from unitfast import reference
+
+# Row r makes pixel 2i - 1 + r of a 2x bilinear upsampling from pixels i - 1, i and i + 1.
+_INTERPOLATION = torch.tensor([[3, 1, 0], [1, 3, 0], [0, 3, 1], [0, 1, 3]], device="cpu") / 4
+_PHASES = torch.stack([_INTERPOLATION[:3], _INTERPOLATION[1:]])  # [phase, tap, source]
+_BLUR = _INTERPOLATION[:, 1].outer(_INTERPOLATION[:, 1])
+
+
+def is_exporting() -> bool:
+    # Under torch.compile, older Dynamos take torch.compiler.is_exporting() as always true.
+    return torch.jit.is_tracing() or torch.compiler._is_exporting_flag
+
+
+def _reflect(x: Tensor, amount: int) -> Tensor:
+    return F.pad(x, [amount] * 4, mode="reflect") if amount else x
+
+
+def _group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
+    """Reshapes no activation: a runtime would leave its blocked layout for that."""
+    group = torch.arange(norm.num_channels, device=x.device) // (norm.num_channels // norm.num_groups)
+    averaging = (group[:, None] == group).to(x.dtype) * (norm.num_groups / norm.num_channels)
+
+    def group_mean(values: Tensor) -> Tensor:
+        return F.conv2d(MEAN(values), averaging[:, :, None, None])
+
+    centred = x - group_mean(x)
+    deviation = (group_mean(centred * centred) + norm.eps).sqrt()
+    return centred * (norm.weight[:, None, None] / deviation) + norm.bias[:, None, None]
+
+
+def MEAN(x):
+    return F.adaptive_avg_pool2d(x, 1)
+
+
+def _conv_norm(layer: nn.Module, x: Tensor) -> Tensor:
+    assert isinstance(layer, reference.ConvNorm)
+    return _group_norm(layer.gn, layer.conv(_reflect(x, layer.conv.kernel_size[0] // 2)))
+
+
+def _block(block: nn.Module, x: Tensor) -> Tensor:
+    assert isinstance(block, reference.Block)
+    y = F.relu(_conv_norm(block.pw1, x))
+    y = F.relu(_conv_norm(block.dw.dw_large, y) + _conv_norm(block.dw.dw_small, y))
+    return _group_norm(block.norm, x + _conv_norm(block.pw2, y))
+
+
+def _blurred_interior(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """Upsampling is zero-stuffing and a blur, and the blur commutes with the convolution."""
+    mixed = F.conv_transpose2d(x, conv.weight.flip(2, 3).transpose(0, 1), stride=2, padding=1)
+    blur = _BLUR.to(x.device, x.dtype).repeat(conv.out_channels, 1, 1, 1)
+    return F.conv2d(mixed, blur, groups=conv.out_channels)
+
+
+def _phased_interior(x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """One kernel for each pixel of a 2x2 cell: more arithmetic, but faster with few output channels."""
+    phases = _PHASES.to(x.device, x.dtype)
+    kernels = phases.transpose(1, 2)[:, None, None] @ conv.weight[:, None, None] @ phases[:, None]
+    return F.pixel_shuffle(F.conv2d(x, kernels.flatten(0, 2)), 2)
+
+
+def _framed(interior: Tensor, x: Tensor, conv: nn.Conv2d) -> Tensor:
+    """conv(reflect(upsample(x))), given all of it but the outer two pixels."""
+
+    def plain(strip: Tensor) -> Tensor:
+        return F.conv2d(_reflect(reference.upsample(strip), 1), conv.weight)
+
+    left, right = plain(x[:, :, :, :2])[:, :, 2:-2, :2], plain(x[:, :, :, -2:])[:, :, 2:-2, -2:]
+    top, bottom = plain(x[:, :, :2])[:, :, :2], plain(x[:, :, -2:])[:, :, -2:]
+    return torch.cat([top, torch.cat([left, interior, right], 3), bottom], 2)
+
+
+def network(module: reference.UnitModule, x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+    """The logits of t, and the feature."""
+    for layer in module.unit_backbone.stem:
+        x = F.relu(_conv_norm(layer, x))
+    for block in module.unit_backbone.layers:
+        x = _block(block, x)
+    first, last = module.t_head.conv1, module.t_head.conv2.conv
+    y = F.relu(_group_norm(first.gn, _framed(_blurred_interior(x, first.conv), x, first.conv)))
+    return _framed(_phased_interior(y, last), y, last) + bias[:, None, None], x

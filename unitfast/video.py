@@ -1,0 +1,194 @@
+"""A video file's frames through a function and into another file, with their timing and sound."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unitfast import images
+from unitfast.extras import needs_extra
+from unitfast.files import replacing
+from unitfast.overlap import overlap
+
+with needs_extra("video"):
+    import av
+    from av.container import InputContainer, OutputContainer
+    from av.video.reformatter import ColorRange, VideoReformatter
+
+# These keep any timing. The others are written only from their own kind.
+_FREELY_TIMED = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
+_MOST_WAITING_PACKETS = 256
+_RGB_MATRIX, _BT709_MATRIX = 0, 1
+
+
+class _Step(NamedTuple):
+    sound: list[av.Packet]  # what the file holds before this frame
+    frame: av.VideoFrame | None = None  # in RGB
+    pixels: np.ndarray | None = None
+
+
+class _Turn(NamedTuple):
+    """What a player does to a stored frame."""
+
+    transposed: bool = False
+    down: int = 1
+    across: int = 1
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> "_Turn":
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+        if matrix is None:
+            return cls()
+        a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+        transposed = abs(b) > abs(a)
+        down, across = (b, c) if transposed else (d, a)
+        return cls(transposed, -1 if down < 0 else 1, -1 if across < 0 else 1)
+
+    def apply(self, pixels: np.ndarray) -> np.ndarray:
+        return (pixels.swapaxes(0, 1) if self.transposed else pixels)[:: self.down, :: self.across]
+
+
+class _Reader:
+    def __init__(self, container: InputContainer) -> None:
+        stream = container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            raise ValueError("the file holds no video that can be decoded")
+        images.check_size(stream.width, stream.height)
+        self.container, self.stream = container, stream
+        self.rate = stream.guessed_rate or stream.average_rate or 25
+        self.first: av.VideoFrame | None = None
+        self.turn = _Turn()
+
+    def _timed(self) -> Iterator[Any]:
+        """Sound packets, and frames with rising timestamps."""
+        assert self.stream.time_base is not None
+        interval = max(round(1 / (self.rate * self.stream.time_base)), 1)
+        # AVI numbers its frames in decoding order, and FFmpeg's guess at the other can be out of order.
+        slots: deque[int | None] | None = deque() if self.container.format.name == "avi" else None
+        last = None
+        for packet in self.container.demux(self.stream, *self.container.streams.audio):
+            if packet.stream.type == "audio":
+                if packet.size:
+                    yield packet
+                continue
+            if packet.is_corrupt:
+                raise ValueError("the video is damaged or cut short")
+            if slots is not None and packet.size:
+                slots.append(packet.dts)
+            for frame in self.stream.decode(packet):
+                time = slots.popleft() if slots else frame.pts
+                if last is not None and (time is None or time <= last):
+                    time = last + interval
+                frame.pts = last = time or 0
+                frame.duration = frame.duration or interval
+                yield frame
+
+    def steps(self) -> Iterator[_Step]:
+        to_rgb, sound = VideoReformatter(), []
+        for item in self._timed():
+            if isinstance(item, av.Packet):
+                sound.append(item)
+                if len(sound) < _MOST_WAITING_PACKETS or self.first is None:
+                    continue
+                yield _Step(sound)
+            else:
+                if self.first is None:
+                    self.first, self.turn = item, _Turn.of(item)
+                size = self.first.width, self.first.height
+                frame = to_rgb.reformat(item, *size, "rgb24", src_color_range=item.color_range, threads=1)
+                yield _Step(sound, frame, self.turn.apply(frame.to_ndarray()))
+            sound = []
+        if self.first is None:
+            raise ValueError("the video holds no frames")
+        yield _Step(sound)
+
+
+class _Writer:
+    def __init__(self, container: OutputContainer, source: _Reader) -> None:
+        self.container, self.source = container, source
+        self.to_yuv = VideoReformatter()
+        container.metadata.update(source.container.metadata)
+        if container.format.name == "webm":
+            codec, options = "libvpx-vp9", {"crf": "20", "cpu-used": "5", "row-mt": "1"}
+        else:
+            codec, options = "libx264", {"crf": "18", "preset": "veryfast"}
+            if container.format.name in ("avi", "asf"):  # they cannot time reordered frames
+                options["bf"] = "0"
+        stream = container.add_stream(codec, source.rate, options, time_base=source.stream.time_base)
+        assert isinstance(stream, av.VideoStream)
+        self.stream = stream
+        self.sound = {track.index: self._add_track(track) for track in source.container.streams.audio}
+
+    def _add_track(self, track: av.AudioStream) -> av.AudioStream:
+        try:
+            copy = self.container.add_stream_from_template(track)
+        except ValueError as error:
+            raise ValueError(f"its sound cannot be kept ({error}); write a .mkv file") from error
+        copy.metadata.update(track.metadata)
+        return copy
+
+    def _describe(self, height: int, width: int) -> None:
+        stream, first = self.stream, self.source.first
+        assert first is not None
+        stream.width, stream.height = width, height
+        stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+        stream.colorspace = _BT709_MATRIX if first.colorspace == _RGB_MATRIX else first.colorspace
+        stream.color_primaries, stream.color_trc = first.color_primaries, first.color_trc
+        stream.color_range = ColorRange.MPEG
+        if aspect := self.source.stream.sample_aspect_ratio:
+            stream.codec_context.sample_aspect_ratio = 1 / aspect if self.source.turn.transposed else aspect
+
+    def write(self, step: _Step) -> None:
+        if step.frame is not None and step.pixels is not None:
+            if not self.stream.codec_context.is_open:
+                self._describe(*step.pixels.shape[:2])
+            frame = av.VideoFrame.from_numpy_buffer(step.pixels, "rgb24")
+            frame.colorspace = self.stream.colorspace
+            frame = self.to_yuv.reformat(
+                frame, format=self.stream.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
+            )
+            frame.pts, frame.duration = step.frame.pts, step.frame.duration
+            frame.time_base = self.source.stream.time_base
+            self.container.mux(self.stream.encode(frame))
+        for packet in step.sound:
+            packet.stream = self.sound[packet.stream.index]
+            self.container.mux(packet)
+
+    def finish(self) -> None:
+        self.container.mux(self.stream.encode(None))
+
+
+def transform(
+    source: Path,
+    target: Path,
+    function: Callable[[np.ndarray], np.ndarray],
+    progress: Callable[[int], object] = lambda frames: None,
+) -> None:
+    """`function` takes and returns upright uint8 RGB frames, [H, W, 3].
+
+    `progress` is called for each frame, with the number that the file declares, or 0.
+    """
+    if target.suffix.lower() not in (*_FREELY_TIMED, source.suffix.lower()):
+        raise ValueError(f"{target.suffix} may not keep the timing; write one of {', '.join(_FREELY_TIMED)}")
+    try:
+        # Absolute paths, since FFmpeg reads a name such as "pipe:1.mp4" as an address.
+        with (
+            av.open(str(source.absolute()), metadata_errors="replace") as opened,
+            replacing(target) as partial,
+            av.open(str(partial.absolute()), "w") as created,
+        ):
+            reader = _Reader(opened)
+            writer = _Writer(created, reader)
+
+            def compute(step: _Step) -> _Step:
+                if step.pixels is None:
+                    return step
+                progress(reader.stream.frames)
+                return step._replace(pixels=np.ascontiguousarray(function(step.pixels)))
+
+            overlap(reader.steps(), compute, writer.write)
+            writer.finish()
+    except av.FFmpegError as error:
+        raise ValueError(f"FFmpeg: {error.strerror}") from error
