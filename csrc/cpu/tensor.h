@@ -31,7 +31,7 @@ using Optional = std::optional<View<T, Rank>>;
 template <class T>
 struct Planes {
   View<T, 4> values;
-  const std::uint8_t* bytes;
+  std::uint8_t* bytes;
 
   Index batch() const { return values.size[0]; }
   Index height() const { return values.size[2]; }
