@@ -31,15 +31,11 @@ def _group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
     averaging = (group[:, None] == group).to(x.dtype) * (norm.num_groups / norm.num_channels)
 
     def group_mean(values: Tensor) -> Tensor:
-        return F.conv2d(MEAN(values), averaging[:, :, None, None])
+        return F.conv2d(reference.plane_mean(values), averaging[:, :, None, None])
 
     centred = x - group_mean(x)
     deviation = (group_mean(centred * centred) + norm.eps).sqrt()
     return centred * (norm.weight[:, None, None] / deviation) + norm.bias[:, None, None]
-
-
-def MEAN(x):
-    return F.adaptive_avg_pool2d(x, 1)
 
 
 def _conv_norm(layer: nn.Module, x: Tensor) -> Tensor:

@@ -40,15 +40,20 @@ def mean(x: Tensor) -> Tensor:
     return x.mean() if x.numel() else x.sum()
 
 
+def plane_mean(x: Tensor) -> Tensor:
+    """In two unlike steps: once exported, a runtime would add a whole plane into one float32."""
+    return x.mean(-2, keepdim=True).sum(-1, keepdim=True) / x.shape[-1]
+
+
 def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:
     return F.conv2d(reflect_pad(x, weight.shape[-1] // 2), weight, groups=weight.shape[0])
 
 
 def background_light(image: Tensor, bars: Tensor | None = None, pad_value: float | None = None) -> Tensor:
     if bars is None or pad_value is None:
-        return image.mean((-2, -1), keepdim=True)
+        return plane_mean(image)
     content = (~bars).sum((-2, -1), keepdim=True)
-    total = image.masked_fill(bars, 0).sum((-2, -1), keepdim=True)
+    total = plane_mean(image.masked_fill(bars, 0)) * (image.shape[-2] * image.shape[-1])
     return torch.where(content > 0, total / content.clamp(min=1), pad_value)
 
 
