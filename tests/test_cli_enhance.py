@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -52,9 +55,70 @@ def test_exif_rotation_is_applied_and_the_rest_kept(tmp_path):
         assert (result.size, dict(result.getexif())) == ((21, 34), {MAKE: "camera"})
 
 
-def test_16_bits_are_scaled(tmp_path):
-    Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)).save(tmp_path / "a.png")
-    assert (images.read(tmp_path / "a.png")[0] == 100).all()
+def test_compare(tmp_path):
+    image = picture(tmp_path / "a.png")
+    assert enhance(tmp_path / "a.png", "-o", tmp_path / "b.png", "--compare") == 0
+    enhanced, transmission, _ = UnitModule.pretrained().predict(image, show=True)
+    assert_holds(tmp_path / "b.png", torch.cat([image / 255, transmission, enhanced], 2))
+
+
+def test_originals_in_the_output_folder_are_safe(tmp_path, capsys):
+    for name in ("a.png", "dive/a.png"):
+        picture(tmp_path / name)
+    before = (tmp_path / "dive/a.png").read_bytes()
+    assert enhance(tmp_path, "-o", tmp_path / "dive") == 1
+    assert "overwrite an input" in capsys.readouterr().err
+    assert (tmp_path / "dive/a.png").read_bytes() == before
+
+
+def test_two_inputs_never_share_an_output(tmp_path, capsys):
+    for name in ("a/x.png", "a/x.jpg", "b/x.png"):
+        picture(tmp_path / "in" / name)
+    (tmp_path / "out/a").mkdir(parents=True)
+    (tmp_path / "out/b").symlink_to("a")
+    assert enhance(tmp_path / "in", "-o", tmp_path / "out") == 1
+    assert "already holds the result for" in capsys.readouterr().err
+    assert sorted(path.name for path in (tmp_path / "out/a").iterdir()) == ["x.jpg", "x.png"]
+
+
+def test_a_failed_write_keeps_the_earlier_result(tmp_path, monkeypatch, capsys):
+    def fill_the_disk(picture, path, *arguments, **options):
+        path.write_bytes(b"half")
+        raise OSError("No space left on device")
+
+    picture(tmp_path / "a.png")
+    (tmp_path / "b.png").write_text("earlier")
+    monkeypatch.setattr(Image.Image, "save", fill_the_disk)
+    assert enhance(tmp_path / "a.png", "-o", tmp_path / "b.png") == 1
+    assert "No space left" in capsys.readouterr().err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.png", "b.png"]
+    assert (tmp_path / "b.png").read_text() == "earlier"
+
+
+# ru_maxrss would include the parent's peak.
+PEAK_MEMORY = """
+import re, sys
+from pathlib import Path
+from unitfast.cli import main
+
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+at_rest = megabytes("VmRSS")
+assert main(sys.argv[1:]) == 0
+print(megabytes("VmHWM") - at_rest)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_for_4k_frames(tmp_path):
+    (tmp_path / "in").mkdir()
+    for index in range(3):
+        Image.linear_gradient("L").resize((3840, 2160)).convert("RGB").save(tmp_path / f"in/{index}.jpg")
+    command = ["enhance", tmp_path / "in", "-o", tmp_path / "out", "--device", "cpu"]
+    output = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, *command], text=True)
+    assert float(output.split()[-1]) < 600
 
 
 def test_inputs_are_never_overwritten_or_taken_from_the_output(tmp_path, capsys):
@@ -65,7 +129,7 @@ def test_inputs_are_never_overwritten_or_taken_from_the_output(tmp_path, capsys)
         assert "overwrite an input" in capsys.readouterr().err
     assert (tmp_path / "a.png").read_bytes() == before
     assert [enhance(tmp_path, "-o", tmp_path / "out") for _ in range(2)] == [0, 0]
-    assert [path.name for path in (tmp_path / "out").rglob("*")] == ["a.png"]
+    assert [path.name for path in (tmp_path / "out").rglob("[!.]*")] == ["a.png"]
 
 
 @pytest.mark.parametrize(("source", "message"), [("absent", "does not exist"), (".", "holds no images")])

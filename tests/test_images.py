@@ -1,0 +1,167 @@
+"""Pictures as people have them: files, arrays and PIL images."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from PIL import ExifTags, Image, ImageCms
+from support import pair
+
+from unitfast import UnitModule, images
+
+TAGS, IFD = ExifTags.Base, ExifTags.IFD
+PIXELS = np.random.default_rng(0).integers(60, 200, (21, 34, 3), dtype=np.uint8)
+GREY = PIXELS[..., :1].repeat(3, 2)
+
+
+def write_png(path, width, height, depth, rows):
+    def chunk(kind, data):
+        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0))
+    data = zlib.compress(b"".join(b"\0" + row for row in rows))
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", data) + chunk(b"IEND", b""))
+
+
+def rewritten(source, target):
+    images.save(target, *images.load(source))
+    with Image.open(target) as result:
+        result.load()
+        return result
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "expected"),
+    [
+        ("a.png", "L", GREY),
+        ("a.png", "LA", GREY),
+        ("a.png", "RGBA", PIXELS),
+        ("a.tif", "CMYK", PIXELS),
+        ("a.BMP", "RGB", PIXELS),
+    ],
+)
+def test_modes(tmp_path, name, mode, expected):
+    Image.fromarray(expected).convert(mode).save(tmp_path / name)
+    assert np.array_equal(images.load(tmp_path / name)[0], expected)
+
+
+def test_a_palette_with_a_transparent_entry(tmp_path):
+    picture = Image.fromarray(np.array([[0, 1]], np.uint8))
+    picture.putpalette([10, 20, 30, 40, 50, 60])
+    picture.save(tmp_path / "a.png", transparency=1)
+    assert np.array(rewritten(tmp_path / "a.png", tmp_path / "b.png")).tolist() == [
+        [[10, 20, 30, 255], [40, 50, 60, 0]]
+    ]
+    assert rewritten(tmp_path / "a.png", tmp_path / "b.jpg").mode == "RGB"
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("a.png", "<u2"), ("a.tif", "<u2"), ("a.tif", ">u2")])
+def test_16_bit_grey(tmp_path, name, dtype):
+    Image.fromarray((GREY[..., 0] * np.uint16(256) + 99).astype(dtype)).save(tmp_path / name)
+    assert np.array_equal(rewritten(tmp_path / name, tmp_path / "b.tif"), GREY)
+
+
+def test_16_bit_colour(tmp_path):
+    deep = PIXELS * np.uint16(256) + 99
+    write_png(tmp_path / "a.png", 34, 21, 16, [row.astype(">u2").tobytes() for row in deep])
+    assert np.array_equal(images.load(tmp_path / "a.png")[0], PIXELS)
+    pytest.importorskip("cv2").imwrite(str(tmp_path / "a.tif"), deep[..., ::-1])
+    assert np.array_equal(rewritten(tmp_path / "a.tif", tmp_path / "b.tif"), PIXELS)
+
+
+@pytest.mark.parametrize("source", ["a.jpg", "a.png", "a.tif", "a.webp"])
+@pytest.mark.parametrize("target", ["b.jpg", "b.png", "b.tif", "b.webp"])
+def test_time_place_and_profile_are_kept(tmp_path, source, target):
+    exif, profile = Image.Exif(), ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    place, taken = {1: "N", 2: (57.0, 3.0, 9.5)}, {TAGS.DateTimeOriginal: "2024:05:06 07:08:09"}
+    exif.update({TAGS.Orientation: 6, TAGS.Make: "camera", IFD.GPSInfo: place, IFD.Exif: taken})
+    Image.fromarray(PIXELS).save(tmp_path / source, exif=exif.tobytes(), icc_profile=profile)
+    result = rewritten(tmp_path / source, tmp_path / target)
+    kept = result.getexif()
+    assert (result.size, kept.get(TAGS.Orientation), kept[TAGS.Make]) == ((21, 34), None, "camera")
+    assert (kept.get_ifd(IFD.GPSInfo), kept.get_ifd(IFD.Exif)) == (place, taken)
+    assert result.info["icc_profile"] == profile
+    if {source, target} <= {"a.png", "a.tif", "b.png", "b.tif"}:
+        assert np.array_equal(result, np.rot90(PIXELS, -1))
+
+
+@pytest.mark.filterwarnings("ignore:.*EXIF", "ignore:Truncated")
+@pytest.mark.parametrize("exif", [b"Exif\0\0rubbish!", b"Exif\0\0II*\0\x08\0\0\0\x09\0cut"])
+def test_damaged_exif_does_not_cost_the_picture(tmp_path, exif):
+    for name in ("a.jpg", "a.png"):
+        Image.fromarray(PIXELS).save(tmp_path / name, exif=exif)
+        assert rewritten(tmp_path / name, tmp_path / "b.jpg").size == (34, 21)
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize("side", [11_000, 60_000])
+def test_huge_images_are_refused_from_their_header(tmp_path, side):
+    write_png(tmp_path / "a.png", side, side, 8, [])
+    with pytest.raises(ValueError, match="limit of 120 megapixels"):
+        images.load(tmp_path / "a.png")
+
+
+def test_32_bits_are_refused(tmp_path):
+    Image.fromarray(np.zeros((4, 4), np.float32)).save(tmp_path / "a.tif")
+    with pytest.raises(ValueError, match="32-bit"):
+        images.load(tmp_path / "a.tif")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (21, 34), (9, 131)])
+@pytest.mark.parametrize("pad_value", [None, 114 / 255])
+def test_bytes_come_straight_from_the_kernels(device, monkeypatch, size, pad_value):
+    fused, reference = pair(device, pad_value=pad_value)
+    pixels = np.random.default_rng(0).integers(0, 256, (2, *size, 3), dtype=np.uint8)
+    pixels[0, :1] = 114
+    expected = (255 * reference(images.as_tensor(pixels))).round().movedim(1, -1).detach().numpy()
+    monkeypatch.setattr(UnitModule, "predict", None)  # the float route
+    assert np.array_equal(fused.enhance(pixels), expected)
+    assert np.abs(fused.float().enhance(pixels) - expected).max() <= 1
+
+
+def test_bytes_with_any_strides_and_nan(device):
+    fused, reference = pair(device)
+    image, canvas = (
+        images.as_tensor(PIXELS[None]),
+        torch.full((1, 3, 22, 69), 7, dtype=torch.uint8, device=device),
+    )
+    expected = canvas.cpu().clone()
+    expected[..., 1:, 1::2] = images.as_tensor(reference.enhance(PIXELS[None]))
+    with torch.no_grad():
+        fused._enhance_into(image.to(device), canvas[..., 1:, 1::2])
+        assert torch.equal(canvas.cpu(), expected)
+        fused.t_head.conv2.conv.bias.fill_(torch.nan)
+    assert not fused.enhance(PIXELS).any()
+
+
+def test_arrays_and_pil_images():
+    module, before = pair(dtype=torch.float32)[0], PIXELS.copy()
+    expected = module.enhance(PIXELS)
+    assert (expected.dtype, expected.shape, expected.flags.c_contiguous) == (np.uint8, PIXELS.shape, True)
+    assert np.array_equal(module.enhance(PIXELS[..., ::-1].copy(), "bgr"), expected[..., ::-1])
+    for view in (PIXELS[::-1].copy()[::-1], np.asfortranarray(PIXELS), np.asarray(Image.fromarray(PIXELS))):
+        assert np.array_equal(module.enhance(view), expected)
+    assert np.array_equal(PIXELS, before)
+    picture = Image.fromarray(np.dstack([PIXELS, GREY[..., 0]]))
+    assert np.array_equal(module.enhance(picture), np.dstack([expected, GREY[..., 0]]))
+
+
+def test_a_pil_image_is_turned_upright_and_left_as_it_was(tmp_path):
+    module, exif = pair(dtype=torch.float32)[0], Image.Exif()
+    exif.update({TAGS.Orientation: 6, TAGS.Make: "camera"})
+    Image.fromarray(PIXELS).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as picture:
+        result = module.enhance(picture)
+        assert (picture.size, picture.getexif()[TAGS.Orientation]) == ((34, 21), 6)
+    assert np.array_equal(result, module.enhance(np.rot90(PIXELS, -1)))
+    assert dict(result.getexif()) == {TAGS.Make: "camera"}
+
+
+@pytest.mark.parametrize(
+    "bad", [PIXELS / 255, PIXELS[..., 0], PIXELS.transpose(2, 0, 1), torch.zeros(4, 4, 3)]
+)
+def test_other_arrays_are_refused(bad):
+    with pytest.raises((ValueError, TypeError), match=r"uint8 of shape|NumPy array"):
+        UnitModule().enhance(bad)
