@@ -1,10 +1,8 @@
 """The whole module against the reference in each stock form."""
 
-import sys
-
-import numpy as np
 import pytest
 import torch
+from runtimes import load
 
 import unitfast
 
@@ -38,21 +36,6 @@ def convolution_of(products):
     return lambda: [torch.conv2d(x, weight) for _ in range(round(images))]
 
 
-def runtime(variant, module, image, path):
-    torch.onnx.export(module.eval(), (image,), path, verbose=False)
-    threads, pixels = torch.get_num_threads(), np.ascontiguousarray(image)
-    if variant == "ONNX Runtime":
-        onnxruntime = pytest.importorskip("onnxruntime")
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-        return lambda: session.run(None, {session.get_inputs()[0].name: pixels})
-    sys.modules["openvino_telemetry"] = None  # OpenVINO then reports no usage
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    model = pytest.importorskip("openvino").Core().compile_model(path, "CPU", settings)
-    return lambda: model(pixels, share_outputs=True)
-
-
 @pytest.mark.parametrize("variant", ["ours", "limit", *TORCH_FORMS, "ONNX Runtime", "OpenVINO"])
 def test_inference(measure, variant, tmp_path):
     module, image = build(variant, 1)
@@ -60,7 +43,8 @@ def test_inference(measure, variant, tmp_path):
         work = convolution_of(INFERENCE_PRODUCTS)
     elif variant in ("ONNX Runtime", "OpenVINO"):
         pytest.importorskip("onnxscript")
-        work = runtime(variant, module, image, tmp_path / "module.onnx")
+        torch.onnx.export(module.eval(), (image,), tmp_path / "module.onnx", verbose=False)
+        work = load(variant, tmp_path / "module.onnx", image)
     else:
         work = torch.no_grad()(lambda: module(image))
     measure("inference 1x3x640x640", work, rounds=100 if variant in ("ours", "limit") else 15)

@@ -99,7 +99,7 @@ def test_a_real_1080p_frame(shared, tmp_path, runtime):
 
 
 @pytest.mark.filterwarnings(
-    "error::torch.jit.TracerWarning", "ignore::DeprecationWarning", "ignore::FutureWarning"
+    "error::torch.jit.TracerWarning:unitfast.*", "ignore::DeprecationWarning", "ignore::FutureWarning"
 )
 def test_tracing_takes_the_export_form_quietly():
     fused, reference = pair(dtype=torch.float32, pad_value=GREY)

@@ -124,10 +124,11 @@ def test_reordered_frames_in_avi(tmp_path):
 
 
 @pytest.mark.parametrize(("height", "width"), [(37, 51), (38, 51), (3, 2)])
-def test_odd_sizes_stay(tmp_path, height, width):
-    source = record(tmp_path / "a.mkv", [scene(0, height, width)] * 2, codec="ffv1", pix_fmt="bgr0")
-    video.transform(source, tmp_path / "b.mp4", lambda pixels: pixels)
-    assert distance(play(tmp_path / "b.mp4")[0], play(source)[0]) < 2
+@pytest.mark.parametrize("name", ["b.mp4", "b.avi", "b.webm"])
+def test_odd_sizes_stay(tmp_path, height, width, name):
+    source = record(tmp_path / "a.avi", [scene(0, height, width)] * 2, codec="ffv1", pix_fmt="bgr0")
+    video.transform(source, tmp_path / name, lambda pixels: pixels)
+    assert distance(play(tmp_path / name)[0], play(source)[0]) < 2
 
 
 @pytest.mark.parametrize(

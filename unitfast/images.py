@@ -2,6 +2,7 @@
 
 import io
 import struct
+import warnings
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ MOST_PIXELS = 120_000_000
 _LIMIT = f"the limit of {MOST_PIXELS // 10**6} megapixels"
 _OPAQUE_SUFFIXES = (".bmp", ".jpeg", ".jpg")
 _LOSSY_SUFFIXES = (".jpeg", ".jpg", ".webp")
+_PARSER_ERRORS = (SyntaxError, EOFError, TypeError, struct.error)  # Pillow's, beside OSError
 _BITS_PER_SAMPLE = ExifTags.Base.BitsPerSample
 # TIFF's tags for how pixels are stored. They describe the input, and would corrupt a TIFF we write.
 _STORAGE_TAGS = {
@@ -51,11 +53,18 @@ def as_tensor(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).movedim(-1, -3)
 
 
-def _portable_exif(picture: Image.Image) -> bytes:
-    exif = picture.getexif()
-    for tag in _STORAGE_TAGS & exif.keys():
-        del exif[tag]
-    return exif.tobytes() if exif else b""
+def _turn_upright(picture: Image.Image) -> bytes:
+    """Returns the EXIF data that still applies. If it is damaged, the picture is worth more."""
+    picture.load()
+    try:
+        ImageOps.exif_transpose(picture, in_place=True)
+        exif = picture.getexif()
+        for tag in _STORAGE_TAGS & exif.keys():
+            del exif[tag]
+        return exif.tobytes() if exif else b""
+    except _PARSER_ERRORS as error:
+        warnings.warn(f"damaged EXIF data is left out: {error}", stacklevel=2)
+        return b""
 
 
 def _as_rgb(picture: Image.Image) -> tuple[Image.Image, bytes | None]:
@@ -79,8 +88,7 @@ def _as_rgb(picture: Image.Image) -> tuple[Image.Image, bytes | None]:
 
 def decode(picture: Image.Image) -> tuple[np.ndarray, Metadata]:
     """Upright uint8 RGB pixels, [H, W, 3]. Turns `picture` itself upright too."""
-    ImageOps.exif_transpose(picture, in_place=True)
-    exif, alpha = _portable_exif(picture), None
+    exif, alpha = _turn_upright(picture), None
     if picture.has_transparency_data and not picture.mode.startswith("I"):
         picture = picture.convert("RGBA")
         alpha = picture.getchannel("A")
@@ -109,7 +117,7 @@ def load(path: Path) -> tuple[np.ndarray, Metadata]:
         raise ValueError("not an image, or damaged") from error
     except Image.DecompressionBombError as error:  # Pillow's own limit is higher, but comes first
         raise ValueError(f"the image is over {_LIMIT}") from error
-    except (SyntaxError, EOFError, TypeError, struct.error) as error:  # as Pillow's parsers raise them
+    except _PARSER_ERRORS as error:
         raise ValueError(f"the image is damaged: {error}") from error
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from unitfast import export_form, kernels, reference
 from unitfast.interface import DEFAULT_LOSS_WEIGHTS, Outputs
-from unitfast.ops.network import unit_network
+from unitfast.ops.network import enhance_into, unit_network
 from unitfast.ops.parameters import check_sizes
 
 
@@ -72,6 +72,12 @@ class UnitModule(reference.UnitModule):
         if export_form.is_exporting():
             return export_form.network(self, image, bias)
         return super()._network(image, bias)
+
+    def _enhance_into(self, image: Tensor, out: Tensor) -> None:
+        if self._runs_kernels(image):
+            enhance_into(out, image, self._weights(False), self.t_min, self.pad_value)
+        else:
+            super()._enhance_into(image, out)
 
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
         if not self._runs_kernels(image):

@@ -20,7 +20,16 @@ with needs_extra("video"):
 # These keep any timing. The others are written only from their own kind.
 _FREELY_TIMED = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
 _MOST_WAITING_PACKETS = 256
-_RGB_MATRIX, _BT709_MATRIX = 0, 1
+_RGB_MATRIX, _BT709_MATRIX, _NO_MATRIX = 0, 1, 2
+_H264 = "libx264", {"crf": "18", "preset": "veryfast"}
+_FINE_QUANTISER = {"qmin": "2", "qmax": "2"}
+# By container. The older ones cannot carry H.264's timestamps.
+_CODECS = {
+    "webm": ("libvpx-vp9", {"crf": "20", "cpu-used": "5", "row-mt": "1"}),
+    "avi": ("mpeg4", _FINE_QUANTISER),
+    "asf": ("mpeg4", _FINE_QUANTISER),
+    "mpeg": ("mpeg2video", _FINE_QUANTISER),
+}
 
 
 class _Step(NamedTuple):
@@ -110,13 +119,12 @@ class _Writer:
         self.container, self.source = container, source
         self.to_yuv = VideoReformatter()
         container.metadata.update(source.container.metadata)
-        if container.format.name == "webm":
-            codec, options = "libvpx-vp9", {"crf": "20", "cpu-used": "5", "row-mt": "1"}
-        else:
-            codec, options = "libx264", {"crf": "18", "preset": "veryfast"}
-            if container.format.name in ("avi", "asf"):  # they cannot time reordered frames
-                options["bf"] = "0"
-        stream = container.add_stream(codec, source.rate, options, time_base=source.stream.time_base)
+        self.codec, options = _CODECS.get(container.format.name, _H264)
+        assert source.stream.time_base is not None
+        self.tick = source.stream.time_base
+        if self.codec == "mpeg4":  # its clock has 16 bits
+            self.tick = self.tick.limit_denominator(65535)
+        stream = container.add_stream(self.codec, source.rate, options, time_base=self.tick)
         assert isinstance(stream, av.VideoStream)
         self.stream = stream
         self.sound = {track.index: self._add_track(track) for track in source.container.streams.audio}
@@ -133,8 +141,11 @@ class _Writer:
         stream, first = self.stream, self.source.first
         assert first is not None
         stream.width, stream.height = width, height
-        stream.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+        needs_full_chroma = self.codec == "libx264" and (width % 2 or height % 2)
+        stream.pix_fmt = "yuv444p" if needs_full_chroma else "yuv420p"
         stream.colorspace = _BT709_MATRIX if first.colorspace == _RGB_MATRIX else first.colorspace
+        if self.codec == "mpeg4":  # it does not record one
+            stream.colorspace = _NO_MATRIX
         stream.color_primaries, stream.color_trc = first.color_primaries, first.color_trc
         stream.color_range = ColorRange.MPEG
         if aspect := self.source.stream.sample_aspect_ratio:
@@ -150,7 +161,7 @@ class _Writer:
                 frame, format=self.stream.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
             )
             frame.pts, frame.duration = step.frame.pts, step.frame.duration
-            frame.time_base = self.source.stream.time_base
+            frame.time_base = self.tick
             self.container.mux(self.stream.encode(frame))
         for packet in step.sound:
             packet.stream = self.sound[packet.stream.index]

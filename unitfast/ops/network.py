@@ -36,15 +36,16 @@ def _forward(
     check_range: bool,
     show: bool,
     save: bool,
+    out: Tensor | None = None,
 ) -> list[Tensor]:
     call = Call(image, *weights, fake=fake)
     check_batch(image)
     check_weights(weights, cast_loss, views)
     network = Network.of(call.weights(weights), cast_loss)
-    dtype = checks.enhanced_dtype(image, weights[0])
+    dtype = checks.enhanced_dtype(image, weights[0]) if out is None else out.dtype
     image, images = call.native(image), image.shape[0]
     enhanced, light, survey = (
-        call.empty(*image.shape, dtype=dtype),
+        call.empty(*image.shape, dtype=dtype) if out is None else out,
         call.empty(images, 3),
         call.empty(images, 3),
     )
@@ -208,6 +209,17 @@ def unit_network(
     return NetworkOutputs(
         enhanced, transmission[::views] if show else None, light, batch_mean(image_losses) if losses else None
     )
+
+
+@torch.no_grad()
+def enhance_into(
+    out: Tensor, image: Tensor, weights: list[Tensor], t_min: float, pad_value: float | None
+) -> None:
+    """Writes round(255 * J) into `out`, which is uint8 with the image's shape and any strides."""
+    if (out.dtype, out.shape, out.device) != (torch.uint8, image.shape, image.device):
+        raise ValueError("out must be uint8, with the image's shape and device")
+    no_extras = (False,) * 5  # losses, range check, t and saving
+    _forward(False, image, weights, 1.0, t_min, pad_value, _precision(image, weights[0]), 1, *no_extras, out)
 
 
 def _precision(image: Tensor, weight: Tensor) -> torch.dtype:
