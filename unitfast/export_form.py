@@ -75,12 +75,17 @@ def _framed(interior: Tensor, x: Tensor, conv: nn.Conv2d) -> Tensor:
     return torch.cat([top, torch.cat([left, interior, right], 3), bottom], 2)
 
 
-def network(module: reference.UnitModule, x: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def network(module: reference.UnitModule, image: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     """The logits of t, and the feature."""
+    x = image
     for layer in module.unit_backbone.stem:
         x = F.relu(_conv_norm(layer, x))
     for block in module.unit_backbone.layers:
         x = _block(block, x)
     first, last = module.t_head.conv1, module.t_head.conv2.conv
     y = F.relu(_group_norm(first.gn, _framed(_blurred_interior(x, first.conv), x, first.conv)))
-    return _framed(_phased_interior(y, last), y, last) + bias[:, None, None], x
+    logits = _framed(_phased_interior(y, last), y, last) + bias[:, None, None]
+    if torch.compiler.is_compiling():  # cropped by a slice, torch.export would fix each size modulo 4
+        for axis in (2, 3):
+            logits = logits.index_select(axis, torch.arange(image.shape[axis], device=image.device))
+    return logits, x

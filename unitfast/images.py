@@ -21,6 +21,7 @@ _LIMIT = f"the limit of {MOST_PIXELS // 10**6} megapixels"
 _OPAQUE_SUFFIXES = (".bmp", ".jpeg", ".jpg")
 _LOSSY_SUFFIXES = (".jpeg", ".jpg", ".webp")
 _PARSER_ERRORS = (SyntaxError, EOFError, TypeError, struct.error)  # Pillow's, beside OSError
+_STRIP = 64
 _BITS_PER_SAMPLE = ExifTags.Base.BitsPerSample
 # TIFF's tags for how pixels are stored. They describe the input, and would corrupt a TIFF we write.
 _STORAGE_TAGS = {
@@ -86,6 +87,15 @@ def _as_rgb(picture: Image.Image) -> tuple[Image.Image, bytes | None]:
     return picture if picture.mode == "RGB" else picture.convert("RGB"), profile if describes_rgb else None
 
 
+def _as_array(picture: Image.Image) -> np.ndarray:
+    """In strips, since np.array(picture) holds three copies at once."""
+    width, height = picture.size
+    pixels = np.empty((height, width, 3), np.uint8)
+    for top in range(0, height, _STRIP):
+        pixels[top : top + _STRIP] = picture.crop((0, top, width, min(top + _STRIP, height)))
+    return pixels
+
+
 def decode(picture: Image.Image) -> tuple[np.ndarray, Metadata]:
     """Upright uint8 RGB pixels, [H, W, 3]. Turns `picture` itself upright too."""
     exif, alpha = _turn_upright(picture), None
@@ -93,7 +103,7 @@ def decode(picture: Image.Image) -> tuple[np.ndarray, Metadata]:
         picture = picture.convert("RGBA")
         alpha = picture.getchannel("A")
     picture, profile = _as_rgb(picture)
-    return np.array(picture), Metadata(exif, profile, alpha)
+    return _as_array(picture), Metadata(exif, profile, alpha)
 
 
 def encode(pixels: np.ndarray, metadata: Metadata) -> Image.Image:

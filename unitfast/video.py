@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,15 +66,15 @@ class _Reader:
         if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
             raise ValueError("the file holds no video that can be decoded")
         images.check_size(stream.width, stream.height)
-        self.container, self.stream = container, stream
+        assert stream.time_base is not None
+        self.container, self.stream, self.tick = container, stream, stream.time_base
         self.rate = stream.guessed_rate or stream.average_rate or 25
         self.first: av.VideoFrame | None = None
-        self.turn = _Turn()
+        self.start, self.turn = 0, _Turn()
 
     def _timed(self) -> Iterator[Any]:
         """Sound packets, and frames with rising timestamps."""
-        assert self.stream.time_base is not None
-        interval = max(round(1 / (self.rate * self.stream.time_base)), 1)
+        interval = max(round(1 / (self.rate * self.tick)), 1)
         # AVI numbers its frames in decoding order, and FFmpeg's guess at the other can be out of order.
         slots: deque[int | None] | None = deque() if self.container.format.name == "avi" else None
         last = None
@@ -104,7 +105,7 @@ class _Reader:
                 yield _Step(sound)
             else:
                 if self.first is None:
-                    self.first, self.turn = item, _Turn.of(item)
+                    self.first, self.start, self.turn = item, item.pts, _Turn.of(item)
                 size = self.first.width, self.first.height
                 frame = to_rgb.reformat(item, *size, "rgb24", src_color_range=item.color_range, threads=1)
                 yield _Step(sound, frame, self.turn.apply(frame.to_ndarray()))
@@ -120,11 +121,12 @@ class _Writer:
         self.to_yuv = VideoReformatter()
         container.metadata.update(source.container.metadata)
         self.codec, options = _CODECS.get(container.format.name, _H264)
-        assert source.stream.time_base is not None
-        self.tick = source.stream.time_base
+        tick = source.tick
         if self.codec == "mpeg4":  # its clock has 16 bits
-            self.tick = self.tick.limit_denominator(65535)
-        stream = container.add_stream(self.codec, source.rate, options, time_base=self.tick)
+            tick = tick.limit_denominator(65535)
+        elif self.codec == "mpeg2video":  # its clock counts frames
+            tick = 1 / Fraction(source.rate)
+        stream = container.add_stream(self.codec, source.rate, options, time_base=tick)
         assert isinstance(stream, av.VideoStream)
         self.stream = stream
         self.sound = {track.index: self._add_track(track) for track in source.container.streams.audio}
@@ -151,6 +153,19 @@ class _Writer:
         if aspect := self.source.stream.sample_aspect_ratio:
             stream.codec_context.sample_aspect_ratio = 1 / aspect if self.source.turn.transposed else aspect
 
+    def _encode(self, frame: av.VideoFrame | None) -> None:
+        """The encoder counts from the first frame, since its clock may be too coarse for the start time."""
+        tick = self.source.tick
+        for packet in self.stream.encode(frame):
+            assert packet.time_base is not None
+            pts, dts, duration = (
+                round((time or 0) * packet.time_base / tick)
+                for time in (packet.pts, packet.dts, packet.duration)
+            )
+            packet.time_base, packet.duration = tick, duration
+            packet.pts, packet.dts = pts + self.source.start, dts + self.source.start
+            self.container.mux(packet)
+
     def write(self, step: _Step) -> None:
         if step.frame is not None and step.pixels is not None:
             if not self.stream.codec_context.is_open:
@@ -160,15 +175,15 @@ class _Writer:
             frame = self.to_yuv.reformat(
                 frame, format=self.stream.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
             )
-            frame.pts, frame.duration = step.frame.pts, step.frame.duration
-            frame.time_base = self.tick
-            self.container.mux(self.stream.encode(frame))
+            frame.pts, frame.duration = (step.frame.pts or 0) - self.source.start, step.frame.duration
+            frame.time_base = self.source.tick
+            self._encode(frame)
         for packet in step.sound:
             packet.stream = self.sound[packet.stream.index]
             self.container.mux(packet)
 
     def finish(self) -> None:
-        self.container.mux(self.stream.encode(None))
+        self._encode(None)
 
 
 def transform(
