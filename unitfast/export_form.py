@@ -31,7 +31,9 @@ def _group_norm(norm: nn.GroupNorm, x: Tensor) -> Tensor:
     averaging = (group[:, None] == group).to(x.dtype) * (norm.num_groups / norm.num_channels)
 
     def group_mean(values: Tensor) -> Tensor:
-        return F.conv2d(reference.plane_mean(values), averaging[:, :, None, None])
+        # Two steps keep ONNX Runtime's float32 sums short. OpenVINO merges them into its fastest one.
+        means = values.mean(2, keepdim=True).mean(3, keepdim=True)
+        return F.conv2d(means, averaging[:, :, None, None])
 
     centred = x - group_mean(x)
     deviation = (group_mean(centred * centred) + norm.eps).sqrt()
