@@ -104,31 +104,27 @@ __attribute__((flatten)) void write_clamped(const T* enhanced, const std::array<
   });
 }
 
-// One channel of a row in 0..1 as round(255 * value), with NaN as 0.
+// Three planes in 0..1 into row y of a uint8 image, as round(255 * value) with NaN as 0.
 template <class T>
-void write_bytes(const T* __restrict clamped, Index width, std::uint8_t* __restrict out) {
-  for (Index x = 0; x < width; ++x) {
-    const T level = 255 * clamped[x];
-    out[x] = std::uint8_t(int((level > 0 ? level : 0) + T(0.5)));
+__attribute__((flatten)) void write_bytes(const T* planes, Index pitch, const Planes<T>& to, Index n, Index y,
+                                          Integer<T>* pixels) {
+  using Levels = Vec<Integer<T>>;
+  const Index width = to.width(), channel_step = to.values.stride[1], pixel_step = to.values.stride[3];
+  for (Index x = 0; x < width; x += kLanes<T>) {
+    Levels packed{};
+    unroll<3>([&](auto c) {
+      const Vec<T> level = 255 * load(planes + c * pitch + x) + T(0.5);
+      packed |= __builtin_convertvector(level > 0 ? level : Vec<T>{}, Levels) << 8 * c;
+    });
+    store(pixels + x, packed);
   }
-}
-
-// Three rows of `width` bytes into row y of an image with any strides.
-template <class T>
-void scatter_bytes(const std::uint8_t* __restrict rows, const Planes<T>& to, Index n, Index y) {
-  const auto& stride = to.values.stride;
-  const Index width = to.width();
-  std::uint8_t* __restrict out = to.bytes + n * stride[0] + y * stride[2];
-  const auto scatter = [&](auto channel_step, auto pixel_step) {
-    for (Index x = 0; x < width; ++x)
-      unroll<3>([&](auto c) { out[c * channel_step + x * pixel_step] = rows[c * width + x]; });
-  };
-  // Constant steps let the compiler vectorise the interleaved layout.
-  if (stride[1] == 1 && stride[3] == 3) {
-    scatter(std::integral_constant<Index, 1>{}, std::integral_constant<Index, 3>{});
-  } else {
-    scatter(stride[1], stride[3]);
+  std::uint8_t* out = to.bytes + n * to.values.stride[0] + y * to.values.stride[2];
+  Index x = 0;
+  if (channel_step == 1 && pixel_step == 3 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+    for (; x + 1 < width; ++x) std::memcpy(out + 3 * x, pixels + x, 4);  // the next pixel covers the excess
   }
+  for (; x < width; ++x)
+    unroll<3>([&](auto c) { out[c * channel_step + x * pixel_step] = std::uint8_t(pixels[x] >> 8 * c); });
 }
 
 template <class T>
@@ -148,8 +144,8 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
   parallel(threads, bands, [&](Share share) {
     const ColourRows<T> image_rows(scene.image);
     std::array<const T*, 3> image{};  // of the latest restored row
-    const Buffer<T> clamped(enhanced.bytes ? pitch : 0);
-    const Buffer<std::uint8_t> bytes(enhanced.bytes ? 3 * width : 0);
+    const Buffer<T> clamped(enhanced.bytes ? 3 * pitch : 0);
+    const Buffer<Integer<T>> pixels(enhanced.bytes ? pitch : 0);
     std::vector<decltype(mixed_logit_rows<T>(x, 0, 0, packed))> mixed;
     for (Index view = 0; view < views; ++view) mixed.push_back(mixed_logit_rows<T>(x, views, view, packed));
     auto restored = cache_rows<T>(losses ? 2 : 1, t_at(views, 0), [&](Index n, Index y, T* row) {
@@ -167,9 +163,8 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
       for (Index y = band.first_row; y < band.end_row; ++y) {
         const T *above = restored(n, losses && y > 0 ? y - 1 : y), *row = restored(n, y);
         for (Index c = 0; c < 3; ++c) {
-          T* out = enhanced.bytes ? clamped : enhanced.values.at(n, c, y);
+          T* out = enhanced.bytes ? clamped + c * pitch : enhanced.values.at(n, c, y);
           write_clamped(row + enhanced_at(0, c), image, c, scene.pad_value, width, out);
-          if (enhanced.bytes) write_bytes(out, width, bytes + c * width);
           for (Index view = 0; transmission && view < views; ++view)
             std::copy_n(row + t_at(view, c), width, transmission->at(n * views + view, c, y));
           if (!losses) continue;
@@ -178,7 +173,7 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
             rows.enhanced2 = row + enhanced_at(1, c), rows.t = row + t_at(0, c), rows.t2 = row + t_at(1, c);
           add_losses<T>(rows, width, c, scene.alpha, sums);
         }
-        if (enhanced.bytes) scatter_bytes<T>(bytes, enhanced, n, y);
+        if (enhanced.bytes) write_bytes<T>(clamped, pitch, enhanced, n, y, pixels);
       }
     }
   });
