@@ -30,7 +30,7 @@ def test_video(benchmark, variant, tmp_path, capsys):
     module.enhance(np.zeros((1080, 1920, 3), np.uint8))
     frames = []
     benchmark.group = "1080p clip, file to file"
-    benchmark.pedantic(video.transform, (CLIP, tmp_path / "out.mp4", module.enhance, frames.append))
+    benchmark.pedantic(video.transform, (CLIP, tmp_path / CLIP.name, module.enhance, frames.append))
     with capsys.disabled():
         print(f"\n{variant}: {len(frames) / benchmark.stats.stats.median:.2f} frames a second")
 

@@ -22,7 +22,7 @@ with needs_extra("video"):
 _FREELY_TIMED = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
 _MOST_WAITING_PACKETS = 256
 _RGB_MATRIX, _BT709_MATRIX, _NO_MATRIX = 0, 1, 2
-_H264 = "libx264", {"crf": "18", "preset": "veryfast"}
+_H264 = "libx264", {"crf": "18", "preset": "veryfast", "tune": "zerolatency"}  # lookahead takes 400 MB at 4K
 _FINE_QUANTISER = {"qmin": "2", "qmax": "2"}
 # By container. The older ones cannot carry H.264's timestamps.
 _CODECS = {
@@ -35,8 +35,9 @@ _CODECS = {
 
 class _Step(NamedTuple):
     sound: list[av.Packet]  # what the file holds before this frame
-    frame: av.VideoFrame | None = None  # in RGB
     pixels: np.ndarray | None = None
+    time: int = 0  # in ticks since the first frame
+    duration: int = 0
 
 
 class _Turn(NamedTuple):
@@ -108,7 +109,7 @@ class _Reader:
                     self.first, self.start, self.turn = item, item.pts, _Turn.of(item)
                 size = self.first.width, self.first.height
                 frame = to_rgb.reformat(item, *size, "rgb24", src_color_range=item.color_range, threads=1)
-                yield _Step(sound, frame, self.turn.apply(frame.to_ndarray()))
+                yield _Step(sound, self.turn.apply(frame.to_ndarray()), item.pts - self.start, item.duration)
             sound = []
         if self.first is None:
             raise ValueError("the video holds no frames")
@@ -167,7 +168,7 @@ class _Writer:
             self.container.mux(packet)
 
     def write(self, step: _Step) -> None:
-        if step.frame is not None and step.pixels is not None:
+        if step.pixels is not None:
             if not self.stream.codec_context.is_open:
                 self._describe(*step.pixels.shape[:2])
             frame = av.VideoFrame.from_numpy_buffer(step.pixels, "rgb24")
@@ -175,7 +176,7 @@ class _Writer:
             frame = self.to_yuv.reformat(
                 frame, format=self.stream.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
             )
-            frame.pts, frame.duration = (step.frame.pts or 0) - self.source.start, step.frame.duration
+            frame.pts, frame.duration = step.time, step.duration
             frame.time_base = self.source.tick
             self._encode(frame)
         for packet in step.sound:
