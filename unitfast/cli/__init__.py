@@ -4,9 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from unitfast.cli import demo, enhance, export, predict, score, train, val
+from unitfast.cli import check, demo, enhance, export, predict, score, train, val
 
 COMMANDS = {
+    "check": check,
     "demo": demo,
     "enhance": enhance,
     "train": train,
