@@ -92,7 +92,7 @@ def _as_array(picture: Image.Image) -> np.ndarray:
     width, height = picture.size
     pixels = np.empty((height, width, 3), np.uint8)
     for top in range(0, height, _STRIP):
-        pixels[top : top + _STRIP] = picture.crop((0, top, width, min(top + _STRIP, height)))
+        pixels[top : top + _STRIP] = np.asarray(picture.crop((0, top, width, min(top + _STRIP, height))))
     return pixels
 
 
