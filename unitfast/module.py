@@ -6,10 +6,10 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
-from unitfast import kernels, reference
+from unitfast import export_form, kernels, reference
 from unitfast.graphs import graphed
 from unitfast.interface import DEFAULT_LOSS_WEIGHTS, Outputs
-from unitfast.ops.network import unit_network
+from unitfast.ops.network import enhance_into, unit_network
 from unitfast.ops.parameters import check_sizes
 
 # Kept outside the modules, so that a copy or an unpickled one checks again.
@@ -72,6 +72,22 @@ class UnitModule(reference.UnitModule):
             weights.extend((linear.weight, linear.bias))
         return weights
 
+    def _runs_kernels(self, image: Tensor) -> bool:
+        return (
+            self.backend != "reference" and not export_form.is_exporting() and kernels.supports(image.device)
+        )
+
+    def _network(self, image: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        if export_form.is_exporting():
+            return export_form.network(self, image, bias)
+        return super()._network(image, bias)
+
+    def _enhance_into(self, image: Tensor, out: Tensor) -> None:
+        if self._runs_kernels(image):
+            enhance_into(out, image, self._weights(False), self.t_min, self.pad_value)
+        else:
+            super()._enhance_into(image, out)
+
     def _range_is_due(self, image: Tensor) -> bool:
         """Reading the range waits for a GPU, so there only a module's first eager call does it."""
         if image.is_cpu:
@@ -83,10 +99,7 @@ class UnitModule(reference.UnitModule):
         )
 
     def _run(self, image: Tensor, losses: Sequence[str], show: bool) -> Outputs:
-        exporting = (
-            torch.jit.is_tracing() or torch.compiler.is_exporting()
-        )  # their graphs need stock operators
-        if self.backend == "reference" or exporting or not kernels.supports(image.device):
+        if not self._runs_kernels(image):
             return super()._run(image, losses, show)
         out = unit_network(
             image,

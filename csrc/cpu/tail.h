@@ -104,9 +104,32 @@ __attribute__((flatten)) void write_clamped(const T* enhanced, const std::array<
   });
 }
 
+// Three planes in 0..1 into row y of a uint8 image, as round(255 * value) with NaN as 0.
+template <class T>
+__attribute__((flatten)) void write_bytes(const T* planes, Index pitch, const Planes<T>& to, Index n, Index y,
+                                          Integer<T>* pixels) {
+  using Levels = Vec<Integer<T>>;
+  const Index width = to.width(), channel_step = to.values.stride[1], pixel_step = to.values.stride[3];
+  for (Index x = 0; x < width; x += kLanes<T>) {
+    Levels packed{};
+    unroll<3>([&](auto c) {
+      const Vec<T> level = 255 * load(planes + c * pitch + x) + T(0.5);
+      packed |= __builtin_convertvector(level > 0 ? level : Vec<T>{}, Levels) << 8 * c;
+    });
+    store(pixels + x, packed);
+  }
+  std::uint8_t* out = to.bytes + n * to.values.stride[0] + y * to.values.stride[2];
+  Index x = 0;
+  if (channel_step == 1 && pixel_step == 3 && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) {
+    for (; x + 1 < width; ++x) std::memcpy(out + 3 * x, pixels + x, 4);  // the next pixel covers the excess
+  }
+  for (; x < width; ++x)
+    unroll<3>([&](auto c) { out[c * channel_step + x * pixel_step] = std::uint8_t(pixels[x] >> 8 * c); });
+}
+
 template <class T>
 void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scene<T> scene,
-          View<T, 4> enhanced, Optional<T, 4> transmission, Optional<T, 2> losses, Optional<T, 2> colour) {
+          Planes<T> enhanced, Optional<T, 4> transmission, Optional<T, 2> losses, Optional<T, 2> colour) {
   const Index images = scene.image.batch(), height = scene.image.height(), width = scene.image.width();
   const Index views = x.batch() / images, C = x.channels(), pitch = plane_pitch(2 * x.width());
   Buffer<T> packed(27 * C);
@@ -121,6 +144,8 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
   parallel(threads, bands, [&](Share share) {
     const ColourRows<T> image_rows(scene.image);
     std::array<const T*, 3> image{};  // of the latest restored row
+    const Buffer<T> clamped(enhanced.bytes ? 3 * pitch : 0);
+    const Buffer<Integer<T>> pixels(enhanced.bytes ? pitch : 0);
     std::vector<decltype(mixed_logit_rows<T>(x, 0, 0, packed))> mixed;
     for (Index view = 0; view < views; ++view) mixed.push_back(mixed_logit_rows<T>(x, views, view, packed));
     auto restored = cache_rows<T>(losses ? 2 : 1, t_at(views, 0), [&](Index n, Index y, T* row) {
@@ -138,7 +163,8 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
       for (Index y = band.first_row; y < band.end_row; ++y) {
         const T *above = restored(n, losses && y > 0 ? y - 1 : y), *row = restored(n, y);
         for (Index c = 0; c < 3; ++c) {
-          write_clamped(row + enhanced_at(0, c), image, c, scene.pad_value, width, enhanced.at(n, c, y));
+          T* out = enhanced.bytes ? clamped + c * pitch : enhanced.values.at(n, c, y);
+          write_clamped(row + enhanced_at(0, c), image, c, scene.pad_value, width, out);
           for (Index view = 0; transmission && view < views; ++view)
             std::copy_n(row + t_at(view, c), width, transmission->at(n * views + view, c, y));
           if (!losses) continue;
@@ -147,6 +173,7 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
             rows.enhanced2 = row + enhanced_at(1, c), rows.t = row + t_at(0, c), rows.t2 = row + t_at(1, c);
           add_losses<T>(rows, width, c, scene.alpha, sums);
         }
+        if (enhanced.bytes) write_bytes<T>(clamped, pitch, enhanced, n, y, pixels);
       }
     }
   });
