@@ -110,7 +110,7 @@ def run_operators(dtype, height, width, channels=32, size=9):
 
 
 def every_kernel(arch, dtype, channels=32, size=9):
-    """The resources of inference, training with letterbox bars and the image's gradient, and the operators."""
+    """Inference, training with letterbox bars and the image's gradient, and the operators."""
     image = torch.empty(1, 3, 24, 24, dtype=dtype)
     with compiling(arch) as launches:
         infer(module_for(dtype, channels, size), image)

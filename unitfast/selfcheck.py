@@ -12,7 +12,7 @@ from unitfast import reference
 # Relative L2 errors allowed in the outputs and in the gradients. Rounding flips ReLUs, which
 # costs a gradient far more than an output; a broken kernel gives errors near 1.
 _EXACT = {torch.float64: (1e-9, 1e-9), torch.float32: (1e-3, 5e-2)}
-_ROUNDED = {torch.float32: (2e-2, 0.25), torch.float16: (2e-2, 0.25), torch.bfloat16: (5e-2, 0.4)}
+_ROUNDED = {torch.float32: (2e-2, 0.1), torch.float16: (2e-2, 0.1), torch.bfloat16: (5e-2, 0.2)}
 
 
 class Comparison(NamedTuple):
@@ -31,7 +31,7 @@ def _results(module: reference.UnitModule, image: Tensor, training: bool) -> dic
             return {"enhanced": module.predict(image)}
     enhanced, losses = module.loss(image)
     total = torch.stack(list(losses.values()))
-    torch.autograd.backward([enhanced, total.sum()], [image / 64, None])
+    torch.autograd.backward([enhanced, total.sum()], [image - 0.5, None])
     results = {"enhanced": enhanced, "losses": total}
     for name, part in (
         ("stem", module.unit_backbone.stem),
@@ -54,7 +54,11 @@ def compare(
         oracle = reference.UnitModule().double()
         image = (0.2 + 0.6 * torch.rand(1, 3, *size)).to(dtype)
     with torch.no_grad():
-        fused.t_head.conv2.conv.weight.mul_(0.15)  # t then varies, yet stays clear of its floor
+        last = fused.t_head.conv2.conv.weight
+        last.sub_(last.mean((1, 2, 3), keepdim=True)).mul_(0.15)  # t varies, yet stays clear of its floor
+        for layer in fused.modules():
+            if isinstance(layer, torch.nn.GroupNorm):
+                layer.bias.fill_(2)  # few ReLUs are then near a tie, so rounding cannot raise a false alarm
     oracle.load_state_dict(fused.to(dtype).state_dict())
     expected = _results(oracle, image.double(), training)
     actual = _results(fused.to(device), image.to(device), training)
