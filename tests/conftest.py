@@ -40,10 +40,6 @@ def shared():
     return find
 
 
-def _poisoned(shape, dtype, device):
-    return torch.full(shape, float("nan") if dtype.is_floating_point else -1, dtype=dtype, device=device)
-
-
 def _backend_factory(name):
     if name == "interpreter":
         from interpreter import InterpretedBackend
@@ -59,11 +55,13 @@ def _backend_factory(name):
 @pytest.fixture(params=BACKENDS)
 def device(request, monkeypatch):
     """Runs the test on each back end, with NaN in every new buffer so that an unwritten value shows."""
+    from support import poisoned  # once its asserts are set to be rewritten
+
     create = _backend_factory(request.param)
 
     def backend_for(device):
         backend = create(device)
-        backend.empty = _poisoned
+        backend.empty = poisoned
         return backend
 
     monkeypatch.setattr(kernels, "backend_for", backend_for)

@@ -4,6 +4,7 @@ import dataclasses
 from unittest import mock
 
 import numpy as np
+import triton.language as tl
 from triton.runtime import interpreter
 
 from unitfast.kernels.triton import TritonBackend
@@ -12,6 +13,17 @@ from unitfast.kernels.triton import TritonBackend
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
 _patch_language = interpreter._patch_lang
+_convert = interpreter._implicit_cvt
+
+
+def _convert_with_bools(argument):
+    """Triton 3.6's interpreter, unlike its compiler, takes a bool for an int32."""
+    if isinstance(argument, bool):
+        return tl.tensor(interpreter.TensorHandle(np.array([argument]), tl.int1), tl.int1)
+    return _convert(argument)
+
+
+interpreter._implicit_cvt = _convert_with_bools
 
 
 class InterpretedBackend(TritonBackend):

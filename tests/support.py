@@ -68,3 +68,7 @@ def assert_all_close(actual, expected, tolerance=1e-9, floor=1e-12):
 def assert_same_bits(actual, expected):
     assert actual.keys() == expected.keys()
     assert not [name for name in expected if not torch.equal(actual[name], expected[name])]
+
+
+def poisoned(shape, dtype, device):
+    return torch.full(shape, float("nan") if dtype.is_floating_point else -1, dtype=dtype, device=device)

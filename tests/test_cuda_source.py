@@ -8,8 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from conftest import _poisoned
-from support import LAYOUTS, assert_all_close, assert_same_bits, everything, pair
+from support import LAYOUTS, assert_all_close, assert_same_bits, everything, pair, poisoned
 from test_operators import compare, inputs_for, run
 
 from unitfast import kernels, ops
@@ -33,7 +32,7 @@ def host(monkeypatch):
     """The CUDA stages, inside the CPU back end. Buffers start as NaN, and there is no fallback."""
     stages = cuda.CudaDepthwise(tickets, fallback=None, on_host=True)
     backend = cpu.CpuBackend(cpu.instruction_sets()[0])
-    backend.empty = _poisoned
+    backend.empty = poisoned
     for name in STAGES:
         setattr(backend, name, getattr(stages, name))
     monkeypatch.setattr(kernels, "backend_for", lambda device: backend)
@@ -43,7 +42,7 @@ def host(monkeypatch):
 
 
 def nan_scratch(elements, dtype, device):
-    return _poisoned((elements,), dtype, device)
+    return poisoned((elements,), dtype, device)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +98,7 @@ def test_one_gradient_alone(host):
 def operator_stages(stages, x, weight, dout):
     exact = torch.promote_types(x.dtype, torch.float32)
     out, dx = (torch.full_like(x, torch.nan) for _ in range(2))
-    dweight = _poisoned((len(x), weight.numel()), exact, CPU)
+    dweight = poisoned((len(x), weight.numel()), exact, CPU)
     stages.depthwise_conv(x, weight, out)
     stages.depthwise_conv_backward(dout, x, weight, dx, dweight)
     return {"out": out, "dx": dx, "dweight": dweight}
@@ -139,7 +138,7 @@ def module_stages(stages, dtype, shape, sizes, *, parameters=torch.float32, nan=
         return values(*shape, 2, dtype=torch.float64 if exact == torch.float64 else parameters)[..., 0]
 
     def blank(*shape, dtype=exact):
-        return _poisoned(shape, dtype, CPU)
+        return poisoned(shape, dtype, CPU)
 
     def activation(make):
         raw, stats = make(*shape, dtype=dtype), make(batch, STATISTICS, channels, dtype=exact)

@@ -31,7 +31,8 @@ def _results(module: reference.UnitModule, image: Tensor, training: bool) -> dic
             return {"enhanced": module.predict(image)}
     enhanced, losses = module.loss(image)
     total = torch.stack(list(losses.values()))
-    torch.autograd.backward([enhanced, total.sum()], [image - 0.5, None])
+    noise = torch.randn(image.shape, generator=torch.Generator().manual_seed(1))  # so misplaced taps show
+    torch.autograd.backward([enhanced, total.sum()], [noise.to(image), None])
     results = {"enhanced": enhanced, "losses": total}
     for name, part in (
         ("stem", module.unit_backbone.stem),
@@ -55,7 +56,8 @@ def compare(
         image = (0.2 + 0.6 * torch.rand(1, 3, *size)).to(dtype)
     with torch.no_grad():
         last = fused.t_head.conv2.conv.weight
-        last.sub_(last.mean((1, 2, 3), keepdim=True)).mul_(0.15)  # t varies, yet stays clear of its floor
+        last.sub_(last.mean((1, 2, 3), keepdim=True)).mul_(0.15)
+        fused.get_parameter("t_head.conv2.conv.bias").fill_(2)  # t varies, yet J stays clear of the clamp
         for layer in fused.modules():
             if isinstance(layer, torch.nn.GroupNorm):
                 layer.bias.fill_(2)  # few ReLUs are then near a tie, so rounding cannot raise a false alarm
