@@ -13,6 +13,7 @@ from test_operators import OPERATORS, compare, inputs_for, run
 import unitfast
 from unitfast import ops
 from unitfast.kernels import cpu
+from unitfast.ops import schedule
 
 
 @pytest.fixture
@@ -63,6 +64,16 @@ def test_a_batch_split_into_passes(monkeypatch):
     whole = everything(module, image)
     monkeypatch.setattr(cpu, "_PIXELS_PER_PASS", 2 * 20 * 30)
     assert_same_bits(everything(module, image), whole)
+
+
+def test_blocks_that_work_in_spent_memory(monkeypatch):
+    module, _ = pair(dtype=torch.float32)
+    image = torch.rand(2, 3, 21, 30)
+    apart = everything(module, image)
+    monkeypatch.setattr(schedule, "_SMALLEST_TO_SHARE", 0)
+    assert_same_bits(everything(module, image), apart)
+    with torch.no_grad():
+        assert torch.equal(module(image), apart["enhanced"])
 
 
 @pytest.mark.parametrize("name", ["inversion", "losses"])

@@ -7,7 +7,7 @@
 
 namespace unitfast {
 
-constexpr int kWindowOutputs = 10;
+constexpr int kWindowOutputs = kVectorRegisters == 32 ? 16 : 10;
 
 template <int N, int Taps, class V>
 inline __attribute__((always_inline)) void slide(V (&sums)[N], const V* input, const V* taps) {
@@ -25,9 +25,9 @@ inline __attribute__((always_inline)) void slide(V (&sums)[N], const V* input, c
 
 // sums[j] += sum over t of taps[t] * input[j + t]. Three taps at a time halve the loads.
 template <int N, class V>
-inline __attribute__((always_inline)) void correlate(V (&sums)[N], const V* input, const V* taps,
-                                                     Index count) {
-  for (; count >= 3; count -= 3, input += 3, taps += 3) slide<N, 3>(sums, input, taps);
+inline __attribute__((always_inline)) void correlate(V (&sums)[N], const V* input, const V* taps, Index count,
+                                                     Fetcher& fetch) {
+  for (; count >= 3; count -= 3, input += 3, taps += 3) fetch(), slide<N, 3>(sums, input, taps);
   for (; count > 0; --count, ++input, ++taps) slide<N, 1>(sums, input, taps);
 }
 
@@ -38,19 +38,24 @@ struct Window {
   Index size;
 };
 
+template <class T, int N>
+inline void convolve_tile(const std::vector<Window<T>>& windows, Index x, Vec<T>* out, Lookahead& ahead) {
+  Fetcher fetch = ahead.take(windows.size() * (windows[0].size / 3), 3 * N);
+  Vec<T> sums[N];
+  unroll<N>([&](auto j) { sums[j] = Vec<T>{}; });
+  for (const Window<T>& window : windows) correlate(sums, window.input + x, window.taps, window.size, fetch);
+  unroll<N>([&](auto j) { out[x + j] = sums[j]; });
+}
+
 // Writes whole tiles: up to kWindowOutputs - 1 pixels past `width`.
 template <class T>
 __attribute__((noinline, flatten)) void convolve_strip(const std::vector<Window<T>>& windows, Index width,
                                                        Vec<T>* out) {
   Lookahead& ahead = lookahead();
-  const Index lines = windows.size() * windows[0].size * kWindowOutputs / kProductsPerLine;
-  for (Index x = 0; x < width; x += kWindowOutputs) {
-    ahead.fetch(lines);
-    Vec<T> sums[kWindowOutputs];
-    unroll<kWindowOutputs>([&](auto j) { sums[j] = Vec<T>{}; });
-    for (const Window<T>& window : windows) correlate(sums, window.input + x, window.taps, window.size);
-    unroll<kWindowOutputs>([&](auto j) { out[x + j] = sums[j]; });
-  }
+  Index x = 0;
+  for (; x + kWindowOutputs / 2 < width; x += kWindowOutputs)
+    convolve_tile<T, kWindowOutputs>(windows, x, out, ahead);
+  if (x < width) convolve_tile<T, kWindowOutputs / 2>(windows, x, out, ahead);
 }
 
 // A kernel row's gradient is the same correlation, with the output's gradient as the taps.
@@ -59,7 +64,8 @@ __attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, c
                                                           Index width, T* out) {
   Vec<T> sums[N];
   unroll<N>([&](auto j) { sums[j] = Vec<T>{}; });
-  correlate(sums, input, gradient, width);
+  Fetcher fetch = lookahead().take(width / 3, 3 * N);
+  correlate(sums, input, gradient, width, fetch);
   unroll<N>([&](auto j) { add_to(out + j * kLanes<T>, sums[j]); });
 }
 

@@ -9,7 +9,7 @@ namespace unitfast {
 
 // The tile of accumulators that stays in registers.
 constexpr int kTileVectors = kVectorRegisters == 32 && kVectorBytes == 16 ? 4 : 2;
-constexpr int kTileRows = kVectorBytes == 64 ? 8 : 6;
+constexpr int kTileRows = kVectorBytes == 64 ? 9 : 6;
 template <class T>
 constexpr Index kPanel = kTileVectors * kLanes<T>;
 
@@ -66,10 +66,11 @@ __attribute__((noinline, flatten)) void product_tiles(const Product<T>& product,
     };
     each([&](auto i, auto j) { tile[i][j] = Vec<T>{}; });
     for (int term = 0; term < product.terms; ++term) {
-      ahead.fetch(product.depth * Rows * Vectors / kProductsPerLine);
+      Fetcher fetch = ahead.take(product.depth, Rows * Vectors);
       const T* a = product.left[term].data + row * row_step;
       const T* b = product.right[term].data + panel;
       for (Index k = product.depth; k > 0; --k, a += left_step, b += right_step) {
+        fetch();
         Vec<T> across[Vectors];
         unroll<Vectors>([&](auto j) { across[j] = load(b + j * L); });
         each([&](auto i, auto j) { tile[i][j] += a[i * row_step] * across[j]; });

@@ -76,13 +76,6 @@ inline Vec<T> splat(T value) {
   return value - Vec<T>{};  // unlike a sum, this folds to a plain broadcast
 }
 
-template <class V>
-inline auto sum_lanes(V value) {
-  auto total = value[0];
-  for (unsigned lane = 1; lane < sizeof(V) / sizeof(total); ++lane) total += value[lane];
-  return total;
-}
-
 // Both keep a NaN in `value`, and both are one instruction on x86.
 template <class V>
 inline V at_least(V value, V bound) {
@@ -173,6 +166,21 @@ template <int Odd>
 struct Unzip {
   static constexpr int from(int i) { return 2 * i + Odd; }
 };
+
+template <int Distance>
+struct Swap {
+  static constexpr int from(int i) { return i ^ Distance; }
+};
+
+template <int Distance = 1, class V>
+inline auto sum_lanes(V value) {
+  using T = std::decay_t<decltype(value[0])>;
+  if constexpr (Distance == kLanes<T>) {
+    return value[0];
+  } else {
+    return sum_lanes<2 * Distance>(value + shuffle<T, Swap<Distance>>(value, value));
+  }
+}
 
 template <class T>
 inline void store_interleaved(T* to, Vec<T> even, Vec<T> odd) {

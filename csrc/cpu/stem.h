@@ -67,7 +67,7 @@ Partials<T> strided_conv(int threads, StemInput in, MakeReader make_reader, cons
           const T* row = rows(band.image, reflect(2 * y + ky - 1, in.height));
           product.add({row, 2 * in.channels, 1}, packed.from(ky * in.window()));
         }
-        product.into({out.at(band.image, y), C, 0, moments});
+        product.into({lookahead().stream(out.at(band.image, y), width * C), C, 0, moments});
       }
     }
   });

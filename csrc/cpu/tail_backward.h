@@ -38,6 +38,9 @@ class LogitGradient {
 
   // J of the first view, before the clamp, as three planes.
   void restore(Index n, Index y, T* row) const {
+    scene_.image.stream(n, y);
+    if (cotangents_.enhanced) cotangents_.enhanced->stream(n, y);
+    for (Index view = 0; view < views_; ++view) Planes<T>{transmission_}.stream(n * views_ + view, y);
     for (Index c = 0; c < 3; ++c) invert_row(image_rows_(n, c, y), n, 0, c, y, row + c * pitch_);
   }
 
@@ -193,6 +196,10 @@ void tail_backward(int threads, Cotangents<T> cotangents, Scene<T> scene, View<T
           const T* from = dmixed(n, m);
           for (Index view = 0; view < views; ++view, from += 9 * pitch) {
             T* to = dproducts + (27 * view + 9 * ky) * pitch;
+            if (!started[ky] && sign > 0) {
+              std::copy_n(from, 9 * pitch, to);
+              continue;
+            }
             if (!started[ky]) std::fill_n(to, 9 * pitch, T{});
             for (Index i = 0; i < 9 * pitch; i += kLanes<T>) add_to(to + i, sign * load(from + i));
           }

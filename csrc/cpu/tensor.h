@@ -37,6 +37,12 @@ struct Planes {
   Index height() const { return values.size[2]; }
   Index width() const { return values.size[3]; }
 
+  // Tells the lookahead that row y is in use. Other layouts are one stream, which hardware follows.
+  void stream(Index n, Index y) const {
+    if (bytes || values.stride[3] != 1) return;
+    for (Index c = 0; c < values.size[1]; ++c) lookahead().stream(values.at(n, c, y), width());
+  }
+
   // One row, contiguous: in place where possible, otherwise gathered into `scratch`.
   const T* row(Index n, Index c, Index y, T* __restrict scratch) const {
     const auto& stride = values.stride;

@@ -14,6 +14,10 @@ from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Cotange
 from unitfast.ops.library import Call
 from unitfast.ops.parameters import Block, Layer, Network
 
+# From this size the blocks work in the first stem's spent output, which nearly halves the peak memory.
+# Below it, that would move rows between the cores' caches.
+_SMALLEST_TO_SHARE = 100 << 20
+
 
 class Products(NamedTuple):
     """What forward makes on the way and backward reads. Each is made only if it is given."""
@@ -110,9 +114,10 @@ class Schedule:
         x = self._block_input(0)
         first = self._run_image_stem()
         stages.stem(first, network.stem.weight, x)
-        # The blocks work in the first stem's spent output, which nearly halves the peak memory.
-        count = first.raw.numel() // x.raw.numel()
-        spare = first.raw.view(-1)[: count * x.raw.numel()].view(count, *x.raw.shape).unbind()
+        spare: Sequence[Tensor] = ()
+        if first.raw.nbytes >= _SMALLEST_TO_SHARE:
+            count = first.raw.numel() // x.raw.numel()
+            spare = first.raw.view(-1)[: count * x.raw.numel()].view(count, *x.raw.shape).unbind()
         for index in range(len(network.blocks)):
             x = self._run_block(index, x, spare)
         del first, spare
