@@ -37,8 +37,8 @@ def record(path, frames=None, times=None, codec="libx264", sound=None, prepare=N
             prepare(stream)
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
-            frame.colorspace = stream.colorspace
-            frame = frame.reformat(format=stream.pix_fmt, dst_color_range=stream.color_range or 1)
+            frame.colorspace = stream.cctx.colorspace
+            frame = frame.reformat(format=stream.cctx.pix_fmt, dst_color_range=stream.cctx.color_range or 1)
             frame.pts, frame.time_base = times[index] if times else index, unit
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
@@ -116,6 +116,13 @@ def test_duration_and_title_are_kept(tmp_path):
     with av.open(str(tmp_path / "b.mp4")) as result:
         assert (result.duration, result.streams.video[0].average_rate) == (320_000, 25)
         assert result.metadata["title"] == "récif"
+
+
+def test_tags_that_are_not_utf8(tmp_path):
+    source = record(tmp_path / "a.avi", codec="mpeg4")
+    source.write_bytes(source.read_bytes().replace("récif".encode(), "récifs".encode("latin-1")))
+    video.transform(source, tmp_path / "b.mp4", lambda pixels: pixels)
+    assert len(play(tmp_path / "b.mp4")[0]) == 8
 
 
 def test_reordered_frames_in_avi(tmp_path):

@@ -64,12 +64,15 @@ class _Turn(NamedTuple):
 class _Reader:
     def __init__(self, container: InputContainer) -> None:
         stream = container.streams.best("video")
-        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+        if not isinstance(stream, av.VideoStream) or stream.cctx is None:
             raise ValueError("the file holds no video that can be decoded")
-        images.check_size(stream.width, stream.height)
+        images.check_size(stream.cctx.width, stream.cctx.height)
         assert stream.time_base is not None
-        self.container, self.stream, self.tick = container, stream, stream.time_base
-        self.rate = stream.guessed_rate or stream.average_rate or 25
+        self.container, self.stream = container, stream
+        self.tick, self.rate = (
+            Fraction(value.numerator, value.denominator)
+            for value in (stream.time_base, stream.guessed_rate or stream.average_rate or 25)
+        )
         self.first: av.VideoFrame | None = None
         self.start, self.turn = 0, _Turn()
 
@@ -80,7 +83,7 @@ class _Reader:
         slots: deque[int | None] | None = deque() if self.container.format.name == "avi" else None
         last = None
         for packet in self.container.demux(self.stream, *self.container.streams.audio):
-            if packet.stream.type == "audio":
+            if isinstance(packet.stream, av.AudioStream):
                 if packet.size:
                     yield packet
                 continue
@@ -126,10 +129,10 @@ class _Writer:
         if self.codec == "mpeg4":  # its clock has 16 bits
             tick = tick.limit_denominator(65535)
         elif self.codec == "mpeg2video":  # its clock counts frames
-            tick = 1 / Fraction(source.rate)
+            tick = 1 / source.rate
         stream = container.add_stream(self.codec, source.rate, options, time_base=tick)
         assert isinstance(stream, av.VideoStream)
-        self.stream = stream
+        self.stream, self.encoder = stream, stream.cctx
         self.sound = {track.index: self._add_track(track) for track in source.container.streams.audio}
 
     def _add_track(self, track: av.AudioStream) -> av.AudioStream:
@@ -141,18 +144,18 @@ class _Writer:
         return copy
 
     def _describe(self, height: int, width: int) -> None:
-        stream, first = self.stream, self.source.first
+        encoder, first = self.encoder, self.source.first
         assert first is not None
-        stream.width, stream.height = width, height
+        encoder.width, encoder.height = width, height
         needs_full_chroma = self.codec == "libx264" and (width % 2 or height % 2)
-        stream.pix_fmt = "yuv444p" if needs_full_chroma else "yuv420p"
-        stream.colorspace = _BT709_MATRIX if first.colorspace == _RGB_MATRIX else first.colorspace
+        encoder.pix_fmt = "yuv444p" if needs_full_chroma else "yuv420p"
+        encoder.colorspace = _BT709_MATRIX if first.colorspace == _RGB_MATRIX else first.colorspace
         if self.codec == "mpeg4":  # it does not record one
-            stream.colorspace = _NO_MATRIX
-        stream.color_primaries, stream.color_trc = first.color_primaries, first.color_trc
-        stream.color_range = ColorRange.MPEG
+            encoder.colorspace = _NO_MATRIX
+        encoder.color_primaries, encoder.color_trc = first.color_primaries, first.color_trc
+        encoder.color_range = ColorRange.MPEG
         if aspect := self.source.stream.sample_aspect_ratio:
-            stream.codec_context.sample_aspect_ratio = 1 / aspect if self.source.turn.transposed else aspect
+            encoder.sample_aspect_ratio = 1 / aspect if self.source.turn.transposed else aspect
 
     def _encode(self, frame: av.VideoFrame | None) -> None:
         """The encoder counts from the first frame, since its clock may be too coarse for the start time."""
@@ -169,17 +172,18 @@ class _Writer:
 
     def write(self, step: _Step) -> None:
         if step.pixels is not None:
-            if not self.stream.codec_context.is_open:
+            if not self.encoder.is_open:
                 self._describe(*step.pixels.shape[:2])
             frame = av.VideoFrame.from_numpy_buffer(step.pixels, "rgb24")
-            frame.colorspace = self.stream.colorspace
+            frame.colorspace = self.encoder.colorspace
             frame = self.to_yuv.reformat(
-                frame, format=self.stream.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
+                frame, format=self.encoder.pix_fmt, dst_color_range=ColorRange.MPEG, threads=1
             )
             frame.pts, frame.duration = step.time, step.duration
             frame.time_base = self.source.tick
             self._encode(frame)
         for packet in step.sound:
+            assert packet.stream is not None
             packet.stream = self.sound[packet.stream.index]
             self.container.mux(packet)
 
@@ -202,7 +206,7 @@ def transform(
     try:
         # Absolute paths, since FFmpeg reads a name such as "pipe:1.mp4" as an address.
         with (
-            av.open(str(source.absolute()), metadata_errors="replace") as opened,
+            av.open(str(source.absolute())) as opened,
             replacing(target) as partial,
             av.open(str(partial.absolute()), "w") as created,
         ):
