@@ -112,11 +112,12 @@ print(megabytes("VmHWM") - at_rest)
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_peak_memory_for_4k_frames(tmp_path):
+@pytest.mark.parametrize(("count", "options"), [(3, []), (1, ["--compare"])])
+def test_peak_memory_for_4k_frames(tmp_path, count, options):
     (tmp_path / "in").mkdir()
-    for index in range(3):
+    for index in range(count):
         Image.linear_gradient("L").resize((3840, 2160)).convert("RGB").save(tmp_path / f"in/{index}.jpg")
-    command = ["enhance", tmp_path / "in", "-o", tmp_path / "out", "--device", "cpu"]
+    command = ["enhance", tmp_path / "in", "-o", tmp_path / "out", "--device", "cpu", *options]
     output = subprocess.check_output([sys.executable, "-c", PEAK_MEMORY, *command], text=True)
     assert float(output.split()[-1]) < 600
 

@@ -121,6 +121,14 @@ def test_bytes_come_straight_from_the_kernels(device, monkeypatch, size, pad_val
     assert np.abs(fused.float().enhance(pixels) - expected).max() <= 1
 
 
+def test_side_by_side(device):
+    fused, reference = pair(device)
+    enhanced, transmission, _ = reference.predict(images.as_tensor(PIXELS), show=True)
+    panels = [PIXELS, *((255 * x).round().byte().permute(1, 2, 0) for x in (transmission, enhanced))]
+    for module in (fused, reference):
+        assert np.array_equal(module.enhance(PIXELS, compare=True), np.hstack(panels))
+
+
 def test_bytes_with_any_strides_and_nan(device):
     fused, reference = pair(device)
     image, canvas = (

@@ -108,7 +108,7 @@ def decode(picture: Image.Image) -> tuple[np.ndarray, Metadata]:
 
 def encode(pixels: np.ndarray, metadata: Metadata) -> Image.Image:
     picture = Image.fromarray(pixels)
-    if metadata.alpha is not None:
+    if metadata.alpha is not None and metadata.alpha.size == picture.size:  # not for a comparison
         picture.putalpha(metadata.alpha)
     if metadata.exif:
         picture.info["exif"] = metadata.exif

@@ -125,26 +125,32 @@ class UnitInterface(nn.Module, ABC):
         result = self._call(x, [name for name, weight in self.loss_weights.items() if weight], show)
         return result if show else result[:2]
 
-    def _enhance_into(self, image: Tensor, out: Tensor) -> None:
-        """Both are uint8 [N, 3, H, W] with any strides."""
-        out.copy_(as_bytes(self.predict(image)))
+    def _enhance_into(self, image: Tensor, out: Tensor, transmission: Tensor | None = None) -> None:
+        """All are uint8 [N, 3, H, W] with any strides."""
+        for target, values in zip((out, transmission), self.predict(image, show=True), strict=False):
+            if target is not None:
+                target.copy_(as_bytes(values))
 
     @torch.no_grad()
-    def enhance(self, picture: Picture, channel_order: str = "rgb") -> Picture:
+    def enhance(self, picture: Picture, channel_order: str = "rgb", compare: bool = False) -> Picture:
         """Enhances a PIL image, or a uint8 array of shape [H, W, 3] or [N, H, W, 3], into another.
 
-        `channel_order` is an array's: "rgb", or "bgr" for OpenCV's.
+        `channel_order` is an array's: "rgb", or "bgr" for OpenCV's. With `compare`, the result is three
+        times as wide: the input, t and the enhanced picture.
         """
         if isinstance(picture, Image.Image):
             upright, metadata = images.decode(picture.copy())
-            return images.encode(self.enhance(upright), metadata)
+            return images.encode(self.enhance(upright, compare=compare), metadata)
         if checkpoint.checked_order(channel_order) == "bgr":
             check_pixels(picture)
-            return np.ascontiguousarray(self.enhance(picture[..., ::-1])[..., ::-1])
+            return np.ascontiguousarray(self.enhance(picture[..., ::-1], compare=compare)[..., ::-1])
         image = images.as_tensor(picture).to(next(self.parameters()).device)
-        out = torch.empty_like(image.movedim(-3, -1), memory_format=torch.contiguous_format)
-        batch = (None,) * (4 - image.ndim)
-        self._enhance_into(image[batch], out.movedim(-1, -3)[batch])
+        batch, count = (None,) * (4 - image.ndim), 3 if compare else 1
+        out = image.new_empty(*picture.shape[:-2], count * picture.shape[-2], 3)
+        panels = out.movedim(-1, -3)[batch].tensor_split(count, -1)
+        if compare:
+            panels[0].copy_(image)
+        self._enhance_into(image[batch], panels[-1], panels[1] if compare else None)
         return out.cpu().numpy()
 
     def config(self) -> dict[str, Any]:

@@ -82,11 +82,11 @@ class UnitModule(reference.UnitModule):
             return export_form.network(self, image, bias)
         return super()._network(image, bias)
 
-    def _enhance_into(self, image: Tensor, out: Tensor) -> None:
+    def _enhance_into(self, image: Tensor, out: Tensor, transmission: Tensor | None = None) -> None:
         if self._runs_kernels(image):
-            enhance_into(out, image, self._weights(False), self.t_min, self.pad_value)
+            enhance_into(out, transmission, image, self._weights(False), self.t_min, self.pad_value)
         else:
-            super()._enhance_into(image, out)
+            super()._enhance_into(image, out, transmission)
 
     def _range_is_due(self, image: Tensor) -> bool:
         """Reading the range waits for a GPU, so there only a module's first eager call does it."""

@@ -129,7 +129,8 @@ __attribute__((flatten)) void write_bytes(const T* planes, Index pitch, const Pl
 
 template <class T>
 void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scene<T> scene,
-          Planes<T> enhanced, Optional<T, 4> transmission, Optional<T, 2> losses, Optional<T, 2> colour) {
+          Planes<T> enhanced, std::optional<Planes<T>> transmission, Optional<T, 2> losses,
+          Optional<T, 2> colour) {
   const Index images = scene.image.batch(), height = scene.image.height(), width = scene.image.width();
   const Index views = x.batch() / images, C = x.channels(), pitch = plane_pitch(2 * x.width());
   Buffer<T> packed(27 * C);
@@ -145,11 +146,13 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
     const ColourRows<T> image_rows(scene.image);
     std::array<const T*, 3> image{};  // of the latest restored row
     const Buffer<T> clamped(enhanced.bytes ? 3 * pitch : 0);
-    const Buffer<Integer<T>> pixels(enhanced.bytes ? pitch : 0);
+    const Buffer<Integer<T>> pixels(pitch);
     std::vector<decltype(mixed_logit_rows<T>(x, 0, 0, packed))> mixed;
     for (Index view = 0; view < views; ++view) mixed.push_back(mixed_logit_rows<T>(x, views, view, packed));
     auto restored = cache_rows<T>(losses ? 2 : 1, t_at(views, 0), [&](Index n, Index y, T* row) {
       image = image_rows(n, y);
+      scene.image.stream(n, y);
+      enhanced.stream(n, y);
       for (Index view = 0; view < views; ++view) {
         const auto rows = blur_rows<T>(mixed[view], n, y);
         for (Index c = 0; c < 3; ++c)
@@ -165,8 +168,6 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
         for (Index c = 0; c < 3; ++c) {
           T* out = enhanced.bytes ? clamped + c * pitch : enhanced.values.at(n, c, y);
           write_clamped(row + enhanced_at(0, c), image, c, scene.pad_value, width, out);
-          for (Index view = 0; transmission && view < views; ++view)
-            std::copy_n(row + t_at(view, c), width, transmission->at(n * views + view, c, y));
           if (!losses) continue;
           LossRows<T> rows{above + enhanced_at(0, c), row + enhanced_at(0, c)};
           if (views == 2)
@@ -174,6 +175,13 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
           add_losses<T>(rows, width, c, scene.alpha, sums);
         }
         if (enhanced.bytes) write_bytes<T>(clamped, pitch, enhanced, n, y, pixels);
+        for (Index view = 0, b = n * views; transmission && view < views; ++view, ++b) {
+          transmission->stream(b, y);
+          if (transmission->bytes)
+            write_bytes<T>(row + t_at(view, 0), 2 * pitch, *transmission, b, y, pixels);
+          for (Index c = 0; !transmission->bytes && c < 3; ++c)
+            std::copy_n(row + t_at(view, c), width, transmission->values.at(b, c, y));
+        }
       }
     }
   });

@@ -14,8 +14,7 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from unitfast import UnitModule, images
-from unitfast.checks import as_bytes
+from unitfast import images
 from unitfast.cli import plan, weights
 from unitfast.overlap import overlap
 
@@ -31,20 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     weights.add_arguments(parser)
     parser.add_argument("--compare", action="store_true", help="write input, t and result side by side")
     parser.add_argument("--device", help="cpu, cuda or cuda:1 (default: a GPU if there is one)")
-
-
-@torch.no_grad()
-def side_by_side(module: UnitModule, pixels: np.ndarray) -> np.ndarray:
-    image = images.as_tensor(pixels)
-    enhanced, transmission, _ = module.predict(image.to(next(module.parameters()).device), show=True)
-    height, width, _ = pixels.shape
-    canvas = np.empty((height, 3 * width, 3), np.uint8)
-    for panel, content in zip(
-        images.as_tensor(canvas).chunk(3, 2), (image, transmission, enhanced), strict=True
-    ):
-        for plane, values in zip(panel, content, strict=True):  # a plane at a time, to save memory
-            plane.copy_(as_bytes(values))
-    return canvas
 
 
 class _Run:
@@ -80,8 +65,7 @@ class _Run:
     def _compute(self, loaded: Loaded) -> Loaded | None:
         path, pixels, metadata = loaded
         with self._reporting(path):
-            result = self.render(pixels)
-            return path, result, metadata if result.shape == pixels.shape else metadata._replace(alpha=None)
+            return path, self.render(pixels), metadata
         return None
 
     def _save(self, result: Loaded | None) -> None:
@@ -131,7 +115,7 @@ def run(arguments: argparse.Namespace) -> int:
     module = weights.load(arguments).to(_device(arguments.device))
     module.pad_value = None  # files have no letterbox bars, and their grey pixels are content
     jobs = plan.outputs(arguments.source, arguments.output)
-    work = _Run(jobs, partial(side_by_side, module) if arguments.compare else module.enhance)
+    work = _Run(jobs, partial(module.enhance, compare=arguments.compare))
     with _cleaning_up_when_terminated():
         work.run()
     print(f"Enhanced {len(work.done)} of {len(jobs)} files into {arguments.output}")

@@ -176,7 +176,7 @@ class Backend(Protocol):
         colour: Tensor | None,
     ) -> None:
         """Exact: `transmission` [B, 3, H, W], J's mean `colour` [N, 3], and the first four columns
-        of `losses` (t, sp, tv, cc)."""
+        of `losses` (t, sp, tv, cc). `enhanced` and `transmission` may be uint8 with any strides."""
 
     def tail_backward(
         self,

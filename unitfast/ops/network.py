@@ -38,6 +38,7 @@ def _forward(
     show: bool,
     save: bool,
     out: Tensor | None = None,
+    out_transmission: Tensor | None = None,
 ) -> list[Tensor]:
     call = Call(image, *weights, fake=fake)
     if image.is_cuda and not fake:
@@ -57,7 +58,7 @@ def _forward(
         losses.zero_()
     transmission, colour, cells, _ = _product_shapes(image, network, views)
     products = Products(
-        call.empty(*transmission) if show or save else None,
+        call.empty(*transmission) if show or save else out_transmission,
         call.empty(*colour) if pixel_losses else None,
         call.empty(*cells) if cast_loss else None,
         call.empty(*cells, dtype=torch.int64) if cast_loss else None,
@@ -216,13 +217,24 @@ def unit_network(
 
 @torch.no_grad()
 def enhance_into(
-    out: Tensor, image: Tensor, weights: list[Tensor], t_min: float, pad_value: float | None
+    out: Tensor,
+    transmission: Tensor | None,
+    image: Tensor,
+    weights: list[Tensor],
+    t_min: float,
+    pad_value: float | None,
 ) -> None:
-    """Writes round(255 * J) into `out`, which is uint8 with the image's shape and any strides."""
-    if (out.dtype, out.shape, out.device) != (torch.uint8, image.shape, image.device):
-        raise ValueError("out must be uint8, with the image's shape and device")
+    """Writes round(255 * J), and t likewise, into uint8 tensors with the image's shape and any strides."""
+    for part in (out, transmission):
+        if part is not None and (part.dtype, part.shape, part.device) != (
+            torch.uint8,
+            image.shape,
+            image.device,
+        ):
+            raise ValueError("the outputs must be uint8, with the image's shape and device")
     no_extras = (False,) * 5  # losses, range check, t and saving
-    _forward(False, image, weights, 1.0, t_min, pad_value, _precision(image, weights[0]), 1, *no_extras, out)
+    precision = _precision(image, weights[0])
+    _forward(False, image, weights, 1.0, t_min, pad_value, precision, 1, *no_extras, out, transmission)
 
 
 def _precision(image: Tensor, weight: Tensor) -> torch.dtype:

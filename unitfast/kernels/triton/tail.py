@@ -83,7 +83,8 @@ def transmission_at(mixed, b, bias, y, x, rows, columns, T_MIN: tl.constexpr):
 @kernel
 def tail_fwd(
     mixed, biases, data: Planes, sn: Stride, sc: Stride, sy: Stride, sx: Stride, lights,
-    enhanced: Planes, en: Stride, ec: Stride, ey: Stride, ex: Stride, transmission,
+    enhanced: Planes, en: Stride, ec: Stride, ey: Stride, ex: Stride,
+    transmission: Planes, tn: Stride, tc: Stride, ty: Stride, tx: Stride,
     losses, stride: Stride, colour, sums, height: Size, width: Size, rows: Size, columns: Size,
     VIEWS: tl.constexpr, ALPHA: tl.constexpr, T_MIN: tl.constexpr, PAD: tl.constexpr, P: tl.constexpr,
 ):  # fmt: skip
@@ -106,13 +107,13 @@ def tail_fwd(
             shown = tl.where(pixels.is_bar(image, PAD), image, shown)
         pixels.write(pixels.open_planes(enhanced, en, ec, ey, ex), y, x, valid, shown)
         if transmission is not None:
-            pixels.write(pixels.open_dense(transmission, b, height, width), y, x, valid, t)
+            pixels.write((transmission + b * tn, tc, ty, tx), y, x, valid, t)
         value2, gap = tl.zeros_like(value), tl.zeros_like(value)
         if VIEWS == 2:
             t2 = transmission_at(mixed, b + 1, bias, y, x, rows, columns, T_MIN)
             value2, gap = invert(image, t2, light, ALPHA), ALPHA * t - t2
             if transmission is not None:
-                pixels.write(pixels.open_dense(transmission, b + 1, height, width), y, x, valid, t2)
+                pixels.write((transmission + (b + 1) * tn, tc, ty, tx), y, x, valid, t2)
         if losses is not None:
             up, back = tl.maximum(y - 1, 0), tl.maximum(x - 1, 0)
             above = invert(
@@ -166,6 +167,6 @@ def tail(
         if losses is None
         else (losses, losses.stride(0), colour, run.sums(grid, losses, 4))
     )
-    maps = (*planes(scene.image), scene.light, *planes(enhanced), transmission)
+    maps = (*planes(scene.image), scene.light, *planes(enhanced), *planes(transmission))
     sizes = (*scene.image.shape[2:], 2 * height, width)
     run.launch(tail_fwd, grid, mixed, bias, *maps, *sums, *sizes, **scene_constants(scene, samples))
