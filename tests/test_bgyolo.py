@@ -266,8 +266,7 @@ def pipeline(data, small, clear, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(UnitTrainer, "save_model", save_and_stop)
         for _ in range(3):
-            with pytest.raises(KeyboardInterrupt):
-                unitfast(*command)
+            assert unitfast(*command) == 130
             stops.append({path: path.stat().st_mtime_ns for path in run.glob("*/weights/*")})
         assert unitfast(*command, "student={'batch': 3}") == 0
     return run, command, stops

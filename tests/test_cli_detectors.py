@@ -68,9 +68,9 @@ def test_the_same_command_resumes(method, tmp_path, monkeypatch, capsys):
         real(trainer)
         raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+    with monkeypatch.context() as patch:
         patch.setattr(UnitTrainer, "save_model", save_and_stop)
-        unitfast(*command)
+        assert unitfast(*command) == 130
     first_epoch = (run / "results.csv").read_text()
     assert unitfast(*command, "lr0=0.5") == 1
     assert "lr0 was the default and is now 0.5" in capsys.readouterr().err
