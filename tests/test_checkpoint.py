@@ -58,7 +58,7 @@ def test_no_pickled_code_runs(tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "touched"), "w")
 
-    module, _ = pair(stem_channels=(16, 64), large_kernels=(7, 3))
+    module, _ = pair(stem_channels=(16, 64), large_kernels=(7, 3), loss_weights={"sp": 0.01})
     log = [Touch(), collections.deque([1]), collections.defaultdict(list, a=[1]), {1}, torch.float32]
     torch.save({"state_dict": module.state_dict(prefix=OFFICIAL_PREFIX), "log": log}, tmp_path / "epoch.pth")
     assert_is_rgb_twin(UnitModule.from_checkpoint(tmp_path / "epoch.pth"), module)

@@ -16,7 +16,7 @@ CASES = ["default_1x52x84", "default_2x64x64", "floor_1x40x56", "narrow_k5_k7_3x
 def check(module_class, path, device, dtype, tolerance):
     stored = load_file(path)
     with safe_open(path, "pt") as file:
-        module = module_class(**json.loads(file.metadata()["config"]))
+        module = module_class.paper(**json.loads(file.metadata()["config"]))
     weights = [name for name in stored if name.startswith("weights.")]
     module.load_state_dict({name.removeprefix("weights."): stored.pop(name) for name in weights})
     module.to(device, dtype)

@@ -80,6 +80,13 @@ def test_saves_little_and_only_when_needed():
 
 
 @both_classes
+def test_the_papers_recipe(cls):
+    module = cls.paper(loss_weights={"t": 1000}, large_kernels=(5,))
+    assert module.loss_weights == {"t": 1000, "sp": 0.01, "tv": 0.01, "cc": 0.1, "acc": 0.1}
+    assert (module.init, module.large_kernels) == ("official", (5,))
+
+
+@both_classes
 def test_loss_weights_change_at_run_time(cls):
     module, image = cls(loss_weights={"tv": 2}), torch.rand(1, 3, 20, 24)
     before = module.loss(image)[1]

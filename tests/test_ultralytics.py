@@ -205,6 +205,12 @@ def test_a_given_module_or_weight_file_is_the_start(data, tmp_path):
         assert (module.pad_value, module.check_range, module.loss_weights["sp"]) == (GREY, False, 3)
 
 
+def test_the_papers_recipe_by_name(data, tmp_path):
+    default, paper = (new_trainer(data, tmp_path, unit=unit).model.unit_module for unit in (True, "paper"))
+    assert (default.init, default.loss_weights["sp"], default.pad_value) == ("identity", 10, GREY)
+    assert (paper.init, paper.loss_weights["sp"], paper.pad_value) == ("official", 0.01, None)
+
+
 @pytest.mark.parametrize("mosaic", [True, False])
 def test_ucrt_replaces_the_hsv_jitter_and_leaves_the_bars_grey(data, tmp_path, mosaic):
     def samples(**settings):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from unitfast.files import replacing
+from unitfast.recipes import PAPER_LOSS_WEIGHTS
 
 FORMAT_VERSION = 1
 CONFIG_KEYS = ("stem_channels", "large_kernels", "alpha", "t_min", "loss_weights", "pad_value")
@@ -186,6 +187,8 @@ def read(
         )
     state, prefix = _module_state(content, label)
     config = _sizes(state)
+    if prefix.endswith(_OFFICIAL_PREFIX):
+        config["loss_weights"] = PAPER_LOSS_WEIGHTS
     order = None if channel_order is None else checked_order(channel_order)
     if version:
         config = json.loads(metadata["config"])

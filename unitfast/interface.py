@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from unitfast import checkpoint, images
 from unitfast.checks import as_bytes, check_image, check_pixels
+from unitfast.recipes import DEFAULT_LOSS_WEIGHTS, PAPER_LOSS_WEIGHTS, PAPER_RECIPE
 
-DEFAULT_LOSS_WEIGHTS = {"t": 500.0, "sp": 0.01, "tv": 0.01, "cc": 0.1, "acc": 0.1}
 PIXEL_LOSSES = ("t", "sp", "tv", "cc")
 
 Losses = dict[str, Tensor]
@@ -181,6 +181,12 @@ class UnitInterface(nn.Module, ABC):
             module = cls(**(config | overrides))
         checkpoint.load_into(module, state)
         return module
+
+    @classmethod
+    def paper(cls: type[Self], **overrides: Any) -> Self:
+        """A new module with the paper's start and loss weights."""
+        overrides["loss_weights"] = PAPER_LOSS_WEIGHTS | dict(overrides.get("loss_weights") or {})
+        return cls(**(PAPER_RECIPE | overrides))
 
     @classmethod
     def pretrained(cls: type[Self], **overrides: Any) -> Self:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from unitfast import export_form, kernels, reference
 from unitfast.graphs import graphed
-from unitfast.interface import DEFAULT_LOSS_WEIGHTS, Outputs
+from unitfast.interface import Outputs
 from unitfast.ops.network import enhance_into, unit_network
 from unitfast.ops.parameters import check_sizes
+from unitfast.recipes import DEFAULT_LOSS_WEIGHTS
 
 # Kept outside the modules, so that a copy or an unpickled one checks again.
 _range_checked: WeakSet[nn.Module] = WeakSet()

@@ -14,14 +14,14 @@ class UnitDetector(nn.Module):
     """Called like the detector, with a list of RGB images in 0..1.
 
     In training it returns the detector's dict of losses with the module's added, and otherwise the
-    detections. The default module has the paper's loss weights for Faster R-CNN, FCOS and RetinaNet.
+    detections.
     """
 
     def __init__(self, detector: nn.Module, unit_module: UnitInterface | None = None) -> None:
         super().__init__()
         self.detector = detector
         if unit_module is None:
-            unit_module = UnitModule(loss_weights={"sp": 0.1}).to(next(detector.parameters()).device)
+            unit_module = UnitModule().to(next(detector.parameters()).device)
         self.unit_module = unit_module.train(detector.training)
         self.training = detector.training
 

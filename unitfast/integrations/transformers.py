@@ -33,8 +33,7 @@ class UnitDetector(nn.Module):
     """Called like the detector, with the output of its image processor.
 
     The processor's normalisation is undone for the module and applied again, and padding stays out.
-    With `labels`, `loss` and `loss_dict` include the module's losses. The default module has the
-    paper's loss weights for DETR.
+    With `labels`, `loss` and `loss_dict` include the module's losses.
     """
 
     def __init__(self, detector: Any, image_processor: Any, unit_module: UnitInterface | None = None) -> None:
@@ -42,7 +41,7 @@ class UnitDetector(nn.Module):
         self.detector = detector
         self.image_processor = image_processor
         if unit_module is None:
-            unit_module = UnitModule(loss_weights={"t": 1000}).to(detector.device)
+            unit_module = UnitModule().to(detector.device)
         self.unit_module = unit_module.train(detector.training)
         self.training = detector.training
 

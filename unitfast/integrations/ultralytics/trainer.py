@@ -24,6 +24,7 @@ from unitfast.integrations.ultralytics.model import (
     detector_yaml,
     module_of,
 )
+from unitfast.recipes import PAPER_RECIPE
 
 OPTIONS = ("unit", "ucrt", "holdout")
 PICTURE_ROWS = 4
@@ -32,14 +33,18 @@ _STARTS_ANEW = {"init", "stem_channels", "large_kernels"}
 
 
 def _build_module(unit: Any, inherited: UnitModule | None) -> UnitModule:
-    """`unit` is True, a module, a weight file, or constructor arguments with an optional `weights`."""
-    if isinstance(unit, reference.UnitModule):
+    """`unit` is True, "paper", a module, a weight file, or constructor arguments with optional `weights`."""
+    if unit == "paper":
+        unit = PAPER_RECIPE
+    elif isinstance(unit, reference.UnitModule):
         unit = unit.config() | {"backend": unit.backend, "weights": unit.state_dict(), "channel_order": "rgb"}
         del unit["pad_value"]
     elif isinstance(unit, str | os.PathLike):
         unit = {"weights": unit}
     elif unit is not True and not isinstance(unit, Mapping):
-        raise ValueError(f"unit must be True, False, a UnitModule, a weight file or a dict, got {unit!r}")
+        raise ValueError(
+            f"unit must be True, False, 'paper', a UnitModule, a weight file or a dict, got {unit!r}"
+        )
     settings = {} if unit is True else dict(unit)
     if "weights" in settings:
         return UnitModule.from_checkpoint(settings.pop("weights"), **(MODULE_SETTINGS | settings))

@@ -39,7 +39,7 @@ class YOLO(ultralytics.YOLO):
         """Takes ultralytics' settings, and these:
 
         Args:
-            unit: True (the default), False, a UnitModule, a weight file, or a dict of UnitModule arguments.
+            unit: True (the default), False, "paper", a UnitModule, a weight file, or a dict of its arguments.
             ucrt: True (the default with the module), False, or a dict of UCRT arguments.
             holdout: Validate on this last share of the training images.
         """
