@@ -1,6 +1,8 @@
 """What the YOLO benchmarks share: an offline ultralytics, a batch and a training step."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,9 @@ def offline_ultralytics(folder):
     threads = torch.get_num_threads()
     ultralytics = pytest.importorskip("ultralytics")
     torch.set_num_threads(threads)  # importing ultralytics sets OMP_NUM_THREADS
+    ultralytics.settings.update(sync=False)
+    font = Path(pytest.importorskip("matplotlib").get_data_path(), "fonts", "ttf", "DejaVuSans.ttf")
+    shutil.copyfile(font, ultralytics.utils.USER_CONFIG_DIR / "Arial.ttf")  # or training would download it
     torch.manual_seed(0)
     return ultralytics
 
