@@ -15,7 +15,7 @@ from unitfast.kernels.triton.pixels import PIXEL_TILE
 from unitfast.kernels.triton.tiles import product, sample_index, tile_pixels
 from unitfast.kernels.triton.upsample import clamp, neighbours, share
 
-_TILE = 64
+_TILE, _MOST_TILE_BYTES = 64, 16384  # the second keeps wide float64 within shared memory
 
 
 @triton.jit
@@ -159,8 +159,9 @@ def tail(
 ) -> None:
     samples, height, width, channels = norm.sizes(x)
     mixed = run.scratch(x.stats, samples, 3, 3, 2 * height, width)
-    grid = grid_for(samples, height * width, _TILE)
-    run.launch(tail_mix, grid, x, weight, mixed, height, width, C=channels, P=_TILE, DOT=run.dot_precision)
+    tile = min(_TILE, _MOST_TILE_BYTES // (channels * x.raw.element_size()))
+    grid = grid_for(samples, height * width, tile)
+    run.launch(tail_mix, grid, x, weight, mixed, height, width, C=channels, P=tile, DOT=run.dot_precision)
     grid = pixel_grid(scene.image)
     sums = (
         (None, 0, None, None)
