@@ -45,20 +45,25 @@ def folder_of(arguments, step, arm, seed):
 
 
 def trained(arguments, arm, seed):
-    return folder_of(arguments, "compare", arm, seed) / "weights" / "last.pt"
+    """The weights of one of compare's runs, if it has finished."""
+    folder = folder_of(arguments, "compare", arm, seed)
+    return folder / "weights" / "last.pt" if (folder / "result.json").exists() else None
 
 
 def work(arguments, arm, seed):
     recipes, settings = STEPS[arguments.step]
     folder, recipe = folder_of(arguments, arguments.step, arm, seed), recipes[arm]
+    source = "plain" if arguments.step == "finetune" else recipe.teacher
+    start = source and trained(arguments, source, seed)
+    if source and not start:
+        raise FileNotFoundError(f"{arm} needs compare's finished {source!r} run, in {arguments.runs}")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "log.txt").open("a") as log, redirect_stdout(log), redirect_stderr(log):
         offline_ultralytics(arguments.runs)
         from accuracy_run import run
         from ultralytics.cfg import parse_key_value_pair
 
-        teacher = recipe.teacher and trained(arguments, recipe.teacher, seed)
-        model = trained(arguments, "plain", seed) if arguments.step == "finetune" else arguments.model
+        model, teacher = (arguments.model, start) if recipe.teacher else (start or arguments.model, None)
         settings = SCHEDULE | settings | {"seed": seed} | dict(map(parse_key_value_pair, arguments.set))
         run(folder, recipe, arguments.data, model, settings, teacher)
     with arguments.results.open("a+") as file:

@@ -54,6 +54,6 @@ def table(step, arms, results, weights_of):
             rows.append({"Recipe": arm} | _columns(step, runs))
             if step == "compare":
                 weights = weights_of(arm, runs[0]["seed"])
-                rows[-1]["Inference, ms"] = f"{milliseconds(weights):.1f}" if weights.exists() else ""
+                rows[-1]["Inference, ms"] = f"{milliseconds(weights):.1f}" if weights else ""
     lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)] if rows else []
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
