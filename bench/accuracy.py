@@ -50,6 +50,14 @@ def trained(arguments, arm, seed):
     return folder / "weights" / "last.pt" if (folder / "result.json").exists() else None
 
 
+def read_results(arguments):
+    return [json.loads(line) for line in arguments.results.read_text().splitlines()]
+
+
+def is_done(arguments, arm, seed):
+    return (arguments.step, arm, seed) in [(r["step"], r["arm"], r["seed"]) for r in read_results(arguments)]
+
+
 def work(arguments, arm, seed):
     recipes, settings = STEPS[arguments.step]
     folder, recipe = folder_of(arguments, arguments.step, arm, seed), recipes[arm]
@@ -59,6 +67,9 @@ def work(arguments, arm, seed):
         raise FileNotFoundError(f"{arm} needs compare's finished {source!r} run, in {arguments.runs}")
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "log.txt").open("a") as log, redirect_stdout(log), redirect_stderr(log):
+        fcntl.flock(log, fcntl.LOCK_EX)  # another command may be on this run
+        if is_done(arguments, arm, seed):
+            return f"{arm}, seed {seed}: done already"
         offline_ultralytics(arguments.runs)
         from accuracy_run import run
         from ultralytics.cfg import parse_key_value_pair
@@ -66,10 +77,9 @@ def work(arguments, arm, seed):
         model, teacher = (arguments.model, start) if recipe.teacher else (start or arguments.model, None)
         settings = SCHEDULE | settings | {"seed": seed} | dict(map(parse_key_value_pair, arguments.set))
         run(folder, recipe, arguments.data, model, settings, teacher)
-    with arguments.results.open("a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
         result = {"step": arguments.step, "arm": arm, "seed": seed}
-        print(json.dumps(result | json.loads((folder / "result.json").read_text())), file=file)
+        with arguments.results.open("a") as file:
+            file.write(json.dumps(result | json.loads((folder / "result.json").read_text())) + "\n")
     return f"{arm}, seed {seed}: {folder}"
 
 
@@ -87,17 +97,22 @@ def main():
     arguments = parser.parse_args()
     arguments.results.touch()
     arguments.runs.mkdir(parents=True, exist_ok=True)
-    results = [json.loads(line) for line in arguments.results.read_text().splitlines()]
     if arguments.step == "table":
         offline_ultralytics(arguments.runs)
         for step, (recipes, _) in STEPS.items():
-            print(step, table(step, recipes, results, partial(trained, arguments)), "", sep="\n\n")
+            print(
+                step,
+                table(step, recipes, read_results(arguments), partial(trained, arguments)),
+                "",
+                sep="\n\n",
+            )
         return
     recipes = STEPS[arguments.step][0]
-    done = {(result["arm"], result["seed"]) for result in results if result["step"] == arguments.step}
     jobs = [(arm, seed) for seed in arguments.seeds for arm in arguments.arms or recipes]
     for guided in (False, True):  # teachers first
-        due = [job for job in jobs if job not in done and bool(recipes[job[0]].teacher) == guided]
+        due = [
+            job for job in jobs if not is_done(arguments, *job) and bool(recipes[job[0]].teacher) == guided
+        ]
         # A process for each run, since ultralytics changes global state.
         with ProcessPoolExecutor(arguments.jobs, max_tasks_per_child=1) as pool:
             for future in as_completed([pool.submit(work, arguments, *job) for job in due]):
