@@ -4,7 +4,7 @@ from math import hypot, log, sqrt
 import pytest
 import torch
 
-from unitfast import images
+from unitfast import images, metrics
 from unitfast.cli import main
 from unitfast.metrics import uciqe, uiqm
 
@@ -84,6 +84,15 @@ def test_batches_and_floats(metric):
     for dtype in (torch.float16, torch.float32):
         assert torch.equal(metric((batch / 255).to(dtype)), metric(batch))
     assert metric(batch[:0]).shape == (0,)
+
+
+@pytest.mark.parametrize("metric", [uiqm, uciqe])
+@pytest.mark.parametrize("pixels", [1, 2 * 23 * 35], ids=["strips", "pairs"])
+def test_work_cut_to_fit_the_cache(metric, pixels, monkeypatch):
+    batch = noise(3)
+    whole = metric(batch)
+    monkeypatch.setattr(metrics, "_CACHED_PIXELS", pixels)
+    torch.testing.assert_close(metric(batch), whole, rtol=1e-12, atol=0)
 
 
 @pytest.mark.parametrize("metric", [uiqm, uciqe])

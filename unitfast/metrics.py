@@ -3,6 +3,8 @@
 Each takes RGB [N, 3, H, W] or [3, H, W], uint8 or floating point in 0..1, and gives float64 [N] or [].
 """
 
+from collections.abc import Callable, Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 from unitfast.checks import as_bytes, check_image, check_range
 
 BLOCK = 10
+_CACHED_PIXELS = 1 << 17
+_KNEE = 6 / 29
 _XYZ_FROM_RGB = [
     [0.412453, 0.357580, 0.180423],
     [0.212671, 0.715160, 0.072169],
@@ -21,41 +25,75 @@ def _levels(image: Tensor) -> Tensor:
     """As a file would hold it: UISM's logarithms would blow up the rounding noise of floats."""
     check_image(image)
     if image.is_floating_point() and image.numel():
-        if not image.isfinite().all():
+        extremes = torch.stack(image.aminmax())
+        if not extremes.isfinite().all():
             raise ValueError("image holds NaN or infinite values")
-        check_range(image.min().item(), image.max().item())
+        check_range(*extremes.tolist())
     return as_bytes(image)
 
 
+def _in_groups(score: Callable[[Tensor], Tensor], levels: Tensor) -> Tensor:
+    """On a CPU, groups of images and strips of rows keep the many passes in cache."""
+    batch = levels.reshape(-1, *levels.shape[-3:])
+    if not len(batch):
+        return levels.new_empty(0, dtype=torch.float64)
+    images = max(_CACHED_PIXELS // batch[0, 0].numel(), 1) if levels.is_cpu else len(batch)
+    return torch.cat([score(group.contiguous()) for group in batch.split(images)]).view(levels.shape[:-3])
+
+
+def _strips(levels: Tensor) -> list[slice]:
+    """Rows, in whole blocks."""
+    height, width = levels.shape[-2:]
+    rows = BLOCK * -(-_CACHED_PIXELS // (BLOCK * width)) if levels.is_cpu else height
+    return [slice(top, min(top + rows, height)) for top in range(0, height, rows)]
+
+
 def _block_extremes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Of [..., C, H, W], over each whole block and all channels, as [..., blocks]."""
-    blocks = x.unfold(-2, BLOCK, BLOCK).unfold(-2, BLOCK, BLOCK)
-    return blocks.amin((-5, -2, -1)).flatten(-2).double(), blocks.amax((-5, -2, -1)).flatten(-2).double()
+    """Of [N, C, H, W], over each whole block, as [N, C, blocks]."""
+    down, across = x.shape[2] // BLOCK, x.shape[3] // BLOCK
+    rows = x[..., : down * BLOCK, : across * BLOCK].unflatten(2, (down, BLOCK))
+    shape = (*x.shape[:2], down * across, BLOCK)
+    return rows.amin(3).view(shape).amin(3), rows.amax(3).view(shape).amax(3)
+
+
+def _histograms(x: Tensor, bins: int) -> Tensor:
+    """Of each row of [N, pixels]."""
+    starts = bins * torch.arange(len(x), dtype=torch.int32, device=x.device)
+    return torch.bincount((x + starts[:, None]).flatten(), minlength=len(x) * bins).view(-1, bins)
 
 
 def _colourfulness(levels: Tensor) -> Tensor:
-    red, green, blue = levels.flatten(-2).float().unbind(-2)
-    opponents = torch.stack([red - green, (red + green) / 2 - blue], -2).sort().values.double()
-    count = opponents.shape[-1]
-    means = opponents[..., -(-count // 10) : count - count // 10].mean(-1)
-    variances = (opponents - means[..., None]).square_().mean(-1)
-    return -0.0268 * means.norm(dim=-1) + 0.1586 * variances.sum(-1).sqrt()
+    """From histograms, since twice each opponent colour is an integer in -510..510."""
+    red, green, blue = levels.flatten(2).short().unbind(1)
+    doubled = (2 * (red - green), red + green - 2 * blue)
+    counts = torch.stack([_histograms(x + 510, 1021) for x in doubled]).double()  # [2, N, values]
+    values, pixels = torch.arange(-510, 511, device=levels.device) / 2, red.shape[1]
+    first, end, ranks = -(-pixels // 10), pixels - pixels // 10, counts.cumsum(2)
+    kept = ranks.clamp(first, end) - (ranks - counts).clamp(first, end)
+    means = (kept * values).sum(2) / (end - first)
+    variance = (counts * (values - means[..., None]).square()).sum((0, 2)) / pixels
+    return -0.0268 * means.norm(dim=0) + 0.1586 * variance.sqrt()
 
 
-def _sharpness(channel: Tensor) -> Tensor:
-    """The EME of one channel, [..., 1, H, W]."""
-    x = F.pad(channel.float(), [1, 1, 1, 1], mode="replicate")
-    down, across = x[..., 2:, :] - x[..., :-2, :], x[..., 2:] - x[..., :-2]
-    down = down[..., :-2] + 2 * down[..., 1:-1] + down[..., 2:]
-    across = across[..., :-2, :] + 2 * across[..., 1:-1, :] + across[..., 2:, :]
-    lowest, highest = _block_extremes((down.square() + across.square()).double().sqrt_().mul_(channel))
-    return 2 * torch.where(lowest > 0, highest / lowest, 1).log().mean(-1)
+def _sharpness(levels: Tensor) -> Tensor:
+    """Each channel's EME. The edge maps stay squared, which doubles their logarithms."""
+    padded, ratios = F.pad(levels, [1, 1, 1, 1], mode="replicate"), []
+    for rows in _strips(levels):
+        x = padded[:, :, rows.start : rows.stop + 2].short()
+        down, across = x[:, :, 2:] - x[:, :, :-2], x[..., 2:] - x[..., :-2]
+        down = (down[..., :-2] + down[..., 2:]).add_(down[..., 1:-1], alpha=2).float()
+        across = (across[:, :, :-2] + across[:, :, 2:]).add_(across[:, :, 1:-1], alpha=2).float()
+        gradient = down.square_().addcmul_(across, across).double()  # exact: below 2^24
+        lowest, highest = _block_extremes(gradient.mul_(levels[:, :, rows].double().square_()))
+        ratios.append(torch.where(lowest > 0, highest / lowest, 1))
+    return torch.cat(ratios, 2).log().mean(2)
 
 
 def _contrast(levels: Tensor) -> Tensor:
     lowest, highest = _block_extremes(levels)
+    lowest, highest = lowest.amin(1).double(), highest.amax(1).double()
     michelson = (highest - lowest) / (highest + lowest).clamp(min=1)
-    return -torch.xlogy(michelson, michelson).mean(-1)
+    return -torch.xlogy(michelson, michelson).mean(1)
 
 
 def uiqm(image: Tensor, blue_weight: float = 0.114) -> Tensor:
@@ -65,28 +103,51 @@ def uiqm(image: Tensor, blue_weight: float = 0.114) -> Tensor:
         raise ValueError(
             f"UIQM needs at least {BLOCK}x{BLOCK} pixels, got {levels.shape[-1]}x{levels.shape[-2]}"
         )
-    red, green, blue = map(_sharpness, levels.split(1, -3))
-    sharpness = 0.299 * red + 0.587 * green + blue_weight * blue
-    return 0.0282 * _colourfulness(levels) + 0.2953 * sharpness + 3.5753 * _contrast(levels)
+
+    def score(group: Tensor) -> Tensor:
+        red, green, blue = _sharpness(group).unbind(1)
+        sharpness = 0.299 * red + 0.587 * green + blue_weight * blue
+        return 0.0282 * _colourfulness(group) + 0.2953 * sharpness + 3.5753 * _contrast(group)
+
+    return _in_groups(score, levels)
 
 
-def _lightness_and_chroma(levels: Tensor) -> tuple[Tensor, Tensor]:
-    """[..., pixels], from CIELAB on its 8-bit scale divided by 255."""
+def _lightness_and_chroma(levels: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """[N, pixels] for each strip, from CIELAB on its 8-bit scale divided by 255."""
     encoded = torch.arange(256, dtype=torch.float64, device=levels.device) / 255
     linear = torch.where(encoded > 0.04045, ((encoded + 0.055) / 1.055) ** 2.4, encoded / 12.92)
     matrix = encoded.new_tensor(_XYZ_FROM_RGB)
-    xyz = matrix / matrix.sum(1, keepdim=True) @ linear[levels.flatten(-2).int()]  # white is (1, 1, 1)
-    x, y, z = torch.where(xyz > (6 / 29) ** 3, xyz ** (1 / 3), xyz * (29 / 6) ** 2 / 3 + 4 / 29).unbind(-2)
-    return 1.16 * y - 0.16, torch.hypot(500 * (x - y) + 128, 200 * (y - z) + 128) / 255
+    matrix /= matrix.sum(1, keepdim=True)  # white is (1, 1, 1)
+    for rows in _strips(levels):
+        rgb = linear.expand(3, -1).gather(1, levels[:, :, rows].transpose(0, 1).flatten(1).long())
+        xyz = (matrix @ rgb).view(3, len(levels), -1)
+        # The cube root, continued below the knee by its tangent. A power would take far longer.
+        above = xyz.clamp(min=_KNEE**3)
+        x, y, z = xyz.sub_(above).mul_(1 / (3 * _KNEE**2)).add_(above.log_().mul_(1 / 3).exp_())
+        a, b = x.sub_(y).mul_(500 / 255).add_(128 / 255), z.sub_(y).mul_(-200 / 255).add_(128 / 255)
+        yield 1.16 * y - 0.16, (a * a).addcmul_(b, b).sqrt_()
+
+
+def _of_rank(x: Tensor, rank: int) -> Tensor:
+    """Reorders each row of `x`. NumPy's selection is several times faster than kthvalue."""
+    x.numpy().partition(rank)
+    return x[:, rank].clone()
+
+
+def _uciqe(levels: Tensor) -> Tensor:
+    pixels, strips = levels[0, 0].numel(), list(_lightness_and_chroma(levels))
+    mean_chroma = torch.stack([chroma.sum(1, keepdim=True) for _, chroma in strips]).sum(0) / pixels
+    spread, saturation = levels.new_zeros(2, len(levels), dtype=torch.float64)
+    for lightness, chroma in strips:
+        spread += (mean_chroma / chroma).square_().sub_(1).abs_().sum(1)
+        saturation += (chroma / (chroma * chroma).addcmul_(lightness, lightness).sqrt_()).sum(1)
+    lightness = torch.cat([lightness for lightness, _ in strips], 1).cpu()
+    darkest, brightest = (
+        _of_rank(lightness, rank).to(levels.device) for rank in (pixels // 100, pixels - 1 - pixels // 100)
+    )
+    return 0.4680 * (spread / pixels).sqrt() + 0.2745 * (brightest - darkest) + 0.2576 * saturation / pixels
 
 
 def uciqe(image: Tensor) -> Tensor:
     """The underwater colour image quality evaluation, on the scale where photos score about 0.5."""
-    lightness, chroma = _lightness_and_chroma(_levels(image))
-    spread = (1 - (chroma.mean(-1, keepdim=True) / chroma).square()).abs().mean(-1).sqrt()
-    count = lightness.shape[-1]
-    darkest, brightest = (
-        lightness.kthvalue(rank).values for rank in (count // 100 + 1, count - count // 100)
-    )
-    saturation = (chroma / chroma.hypot(lightness)).mean(-1)
-    return 0.4680 * spread + 0.2745 * (brightest - darkest) + 0.2576 * saturation
+    return _in_groups(_uciqe, _levels(image))
