@@ -1,9 +1,10 @@
-"""The registered operators under opcheck and torch.compile."""
+"""The registered operators under opcheck, torch.compile, modes and transforms."""
 
 import pytest
 import torch
-from support import assert_all_close, pair
+from support import assert_all_close, assert_same_bits, everything, pair
 from test_operators import OPERATORS, inputs_for
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from unitfast import ops
 
@@ -83,3 +84,32 @@ def test_operators_compile_whole(name, backend):
         for f in (torch.compile(run, fullgraph=True, backend=backend), run)
     )
     assert_all_close(dict(enumerate(actual)), dict(enumerate(expected)), 1e-5)
+
+
+def test_a_dispatch_mode_sees_the_operators_and_changes_nothing():
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), settings=None):
+            seen.add(function.name())
+            return function(*arguments, **(settings or {}))
+
+    module, _ = pair(dtype=torch.float32)
+    image = torch.rand(2, 3, 18, 21)
+    direct = everything(module, image)
+    with Watch():
+        assert_same_bits(everything(module, image), direct)
+    assert {"unitfast::unit_network", "unitfast::unit_network_backward"} <= seen
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_vmap():
+    images, weight = torch.rand(2, 1, 3, 6, 7), torch.rand(3, 1, 3, 3)
+    mapped = torch.vmap(lambda image: ops.depthwise_conv(image, weight))(images)
+    assert torch.equal(mapped[:, 0], ops.depthwise_conv(images[:, 0], weight))
+
+
+def test_a_lazily_negated_tensor():
+    x, weight = torch.randn(1, 3, 6, 7, dtype=torch.complex64).conj().imag, torch.rand(3, 1, 3, 3)
+    assert x.is_neg()
+    assert torch.equal(ops.depthwise_conv(x, weight), ops.depthwise_conv(x.resolve_neg(), weight))

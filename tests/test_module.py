@@ -226,7 +226,10 @@ def test_bad_settings(setting):
 
 def test_a_replaced_layer_of_the_wrong_shape_is_refused():
     module = UnitModule()
-    module.t_head.conv1.conv = torch.nn.Conv2d(32, 16, 3)
+    module.t_head.conv1.conv = torch.nn.Conv2d(32, 32, 3, bias=True)
+    with pytest.raises(ValueError, match="layers as it builds them"):
+        module(torch.rand(3, 8, 8))
+    module.t_head.conv1.conv = torch.nn.Conv2d(32, 16, 3, bias=False)
     with pytest.raises(ValueError, match="must have shape"):
         module(torch.rand(3, 8, 8))
 

@@ -13,8 +13,23 @@ from unitfast.ops.network import enhance_into, unit_network
 from unitfast.ops.parameters import check_sizes
 from unitfast.recipes import DEFAULT_LOSS_WEIGHTS
 
+_LAYERS = (nn.Conv2d, nn.GroupNorm, nn.Linear)
 # Kept outside the modules, so that a copy or an unpickled one checks again.
 _range_checked: WeakSet[nn.Module] = WeakSet()
+
+
+def _collect(parent: nn.Module, weights: list[Tensor]) -> list[Tensor]:
+    """Adds the weights and biases of the layers under `parent`. Looking in `_parameters` first is much
+    faster; parametrizations, pruning and DataParallel's replicas keep theirs as attributes."""
+    for layer in parent._modules.values():
+        if not isinstance(layer, _LAYERS):
+            _collect(layer, weights)  # type: ignore[arg-type]
+            continue
+        own = layer._parameters
+        for name in ("weight", "bias"):
+            if (tensor := own[name] if name in own else getattr(layer, name)) is not None:
+                weights.append(tensor)
+    return weights
 
 
 class UnitModule(reference.UnitModule):
@@ -50,28 +65,11 @@ class UnitModule(reference.UnitModule):
         return graphed(self.predict, example)
 
     def _weights(self, with_predictor: bool) -> list[Tensor]:
-        """The network's parameters in state-dict order, read as attributes so that
-        `functional_call`, parametrizations and DataParallel replicas all work."""
-        weights: list[Tensor] = []
-
-        def add(*layers: nn.Module) -> None:
-            for layer in layers:
-                assert isinstance(layer, reference.ConvNorm)
-                norm = layer.gn
-                weights.extend((layer.conv.weight, norm.weight, norm.bias))
-
-        add(*self.unit_backbone.stem)
-        for block in self.unit_backbone.layers:
-            assert isinstance(block, reference.Block)
-            add(block.pw1, block.dw.dw_large, block.dw.dw_small, block.pw2)
-            weights.extend((block.norm.weight, block.norm.bias))
-        add(self.t_head.conv1)
-        weights.extend((self.t_head.conv2.conv.weight, self._last_bias()))
-        for linear in (self.loss_acc.down_conv, *self.loss_acc.acc_head) if with_predictor else ():
-            assert isinstance(linear, nn.Conv2d | nn.Linear)
-            assert linear.bias is not None
-            weights.extend((linear.weight, linear.bias))
-        return weights
+        """The network's parameters in state-dict order."""
+        backbone, head = self.unit_backbone, self.t_head
+        weights = _collect(backbone.stem, []) + _collect(backbone.layers, []) + _collect(head.conv1, [])
+        weights += (head.conv2.conv.weight, self._last_bias())
+        return _collect(self.loss_acc, weights) if with_predictor else weights
 
     def _runs_kernels(self, image: Tensor) -> bool:
         return (

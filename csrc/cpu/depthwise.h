@@ -213,8 +213,12 @@ struct Depthwise {
         }
       }
     });
-    for (Index branch = 0; branch < Index(partials.size()); ++branch)
-      write_gradient(partials[branch], size(branch), dweights[branch]);
+    parallel_range(threads, batch * groups * partials.size(), [&](Index task, Index end) {
+      for (; task < end; ++task) {
+        const Index branch = task % partials.size();
+        write_gradient(partials[branch], task / partials.size(), size(branch), dweights[branch]);
+      }
+    });
   }
 
  private:
@@ -228,15 +232,13 @@ struct Depthwise {
     }
   }
 
-  void write_gradient(const Partials<T>& partials, Index K, const View<T, 2>& dweight) const {
-    for (Index image = 0; image < batch * groups; ++image) {
-      const auto totals = partials.totals(image);
-      for_vectors(image, [&](Index b, Index v, Index slot) {
-        for (Index lane = 0, c = v * kLanes<T>; lane < kLanes<T> && c < weights[0].size[0]; ++lane, ++c)
-          for (Index tap = 0; tap < K * K; ++tap)
-            *dweight.at(b, c * K * K + tap) = totals[(slot * K * K + tap) * kLanes<T> + lane];
-      });
-    }
+  void write_gradient(const Partials<T>& partials, Index image, Index K, const View<T, 2>& dweight) const {
+    const auto totals = partials.totals(image);
+    for_vectors(image, [&](Index b, Index v, Index slot) {
+      for (Index lane = 0, c = v * kLanes<T>; lane < kLanes<T> && c < weights[0].size[0]; ++lane, ++c)
+        for (Index tap = 0; tap < K * K; ++tap)
+          *dweight.at(b, c * K * K + tap) = totals[(slot * K * K + tap) * kLanes<T> + lane];
+    });
   }
 };
 

@@ -27,9 +27,15 @@ Bands plane_bands(const Planes<T>& image) {
   return {3 * image.batch(), image.height(), image.width(), kImageBandPixels};
 }
 
+// A second thread costs a small image more than it saves.
+template <class T>
+int threads_for(const Planes<T>& image, int threads) {
+  return image.batch() * image.height() * image.width() > 2 * kImageBandPixels ? threads : 1;
+}
+
 template <class T>
 void inversion(int threads, Planes<T> image, Planes<T> transmission, View<T, 2> light, View<T, 4> enhanced) {
-  parallel(threads, plane_bands(image), [&](Share share) __attribute__((flatten)) {
+  parallel(threads_for(image, threads), plane_bands(image), [&](Share share) __attribute__((flatten)) {
     const ColourRows<T> images(image), transmissions(transmission);
     const bool streaming = worth_streaming(enhanced);
     for (const Band band : share) {
@@ -51,7 +57,7 @@ void inversion_backward(int threads, Planes<T> denhanced, Planes<T> image, Plane
                         View<T, 2> light, Optional<T, 4> dimage, Optional<T, 4> dtransmission) {
   const Bands bands = plane_bands(image);
   Partials<T> dlight(bands, 1);
-  parallel(threads, bands, [&](Share share) __attribute__((flatten)) {
+  parallel(threads_for(image, threads), bands, [&](Share share) __attribute__((flatten)) {
     const ColourRows<T> gradients(denhanced), images(image), transmissions(transmission);
     const bool streaming = dtransmission && worth_streaming(*dtransmission);
     for (const Band band : share) {
@@ -75,7 +81,7 @@ void inversion_backward(int threads, Planes<T> denhanced, Planes<T> image, Plane
   std::vector<T> portions;
   for (Index plane = 0; plane < bands.images; ++plane)
     portions.push_back(dlight.totals(plane)[0] / (image.height() * image.width()));
-  parallel(threads, bands, [&](Share share) __attribute__((flatten)) {
+  parallel(threads_for(image, threads), bands, [&](Share share) __attribute__((flatten)) {
     const ColourRows<T> gradients(denhanced), transmissions(transmission);
     const bool streaming = worth_streaming(*dimage);
     for (const Band band : share) {

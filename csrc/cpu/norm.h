@@ -215,11 +215,19 @@ struct Gradient {
 template <class T, class F>
 void write_weight_gradient(int threads, const Partials<T>& partials, const View<T, 4>& weight,
                            const View<T, 2>& dweight, F&& place, double scale = 1) {
-  for (Index b = 0; b < dweight.size[0]; ++b) {
-    const auto totals = partials.totals(b, threads);
-    for_each_weight(
-        weight, [&](Index flat, auto... index) { *dweight.at(b, flat) = scale * totals[place(index...)]; });
-  }
+  constexpr Index block = 512;
+  const Index blocks = ceil_div(partials.size(), block);
+  std::vector<int> flat_at(blocks * block, -1);
+  for_each_weight(weight, [&](Index flat, auto... index) { flat_at[place(index...)] = flat; });
+  parallel_range(threads, dweight.size[0] * blocks, [&](Index task, Index end) {
+    for (; task < end; ++task) {
+      const Index b = task / blocks, first = task % blocks * block;
+      double totals[block] = {};
+      partials.add_up(b, first, std::min(first + block, partials.size()), totals);
+      for (Index i = 0; i < block; ++i)
+        if (const Index flat = flat_at[first + i]; flat >= 0) *dweight.at(b, flat) = scale * totals[i];
+    }
+  });
 }
 
 }  // namespace unitfast

@@ -48,9 +48,11 @@ struct Share {
 // body(first, end) on each thread that gets a part of 0..count.
 template <class F>
 void parallel_range(int threads, Index count, F&& body) {
+  if (count == 0) return;
+  if (count == 1 || threads == 1) return body(0, count);
   std::exception_ptr failure;
   // The whole team always starts: libgomp ends and respawns threads when its size changes.
-#pragma omp parallel num_threads(threads) if (count > 1)
+#pragma omp parallel num_threads(threads)
   try {
     const Index rank = omp_get_thread_num(), team = omp_get_num_threads();
     const Index first = count * rank / team, end = count * (rank + 1) / team;
@@ -81,16 +83,18 @@ class Partials {
   }
   T* operator[](Index band) const { return sums_ + band * pitch_; }
 
-  std::vector<double> totals(Index image, int threads = 1) const {
-    constexpr Index block = 512;
+  Index size() const { return pitch_; }
+
+  // Adds sums `first` to `end` of an image's bands to totals[0..].
+  void add_up(Index image, Index first, Index end, double* __restrict totals) const {
+    for (Index band = image * per_image_; band < (image + 1) * per_image_; ++band) {
+      const T* sums = (*this)[band];
+      for (Index i = first; i < end; ++i) totals[i - first] += sums[i];
+    }
+  }
+  std::vector<double> totals(Index image) const {
     std::vector<double> totals(pitch_);
-    parallel_range(threads, ceil_div(pitch_, block), [&](Index first, Index end) {
-      end = std::min(end * block, pitch_);
-      for (Index band = image * per_image_; band < (image + 1) * per_image_; ++band) {
-        const T* sums = (*this)[band];
-        for (Index i = first * block; i < end; ++i) totals[i] += sums[i];
-      }
-    });
+    add_up(image, 0, pitch_, totals.data());
     return totals;
   }
 

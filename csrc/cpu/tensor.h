@@ -130,11 +130,11 @@ inline Index reflect(Index i, Index size) {
 // body(flat index, out channel, in channel, ky, kx) over a convolution's weight.
 template <class T, class F>
 void for_each_weight(const View<T, 4>& weight, F&& body) {
-  Index flat = 0;
-  for (Index o = 0; o < weight.size[0]; ++o)
-    for (Index i = 0; i < weight.size[1]; ++i)
-      for (Index ky = 0; ky < weight.size[2]; ++ky)
-        for (Index kx = 0; kx < weight.size[3]; ++kx) body(flat++, o, i, ky, kx);
+  const auto [outs, ins, height, width] = weight.size;
+  for (Index ky = 0; ky < height; ++ky)
+    for (Index kx = 0; kx < width; ++kx)
+      for (Index i = 0; i < ins; ++i)
+        for (Index o = 0; o < outs; ++o) body(((o * ins + i) * height + ky) * width + kx, o, i, ky, kx);
 }
 
 }  // namespace unitfast

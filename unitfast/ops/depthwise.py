@@ -6,7 +6,8 @@ from torch import Tensor
 
 from unitfast import kernels, reference
 from unitfast.checks import FLOAT_DTYPES
-from unitfast.ops.library import Call, check_shapes, define, differentiate, needed_only, sum_samples
+from unitfast.ops.call import Call, check_shapes
+from unitfast.ops.registry import Operator, needed_only
 
 
 def _check(x: Tensor, weight: Tensor) -> None:
@@ -50,11 +51,11 @@ def _backward(
         call.backend.depthwise_conv_backward(
             call.native(dout), call.native(x), call.weights([weight])[0], dx, per_sample
         )
-    return call.returned(dx, None if per_sample is None else sum_samples(per_sample).view(weight.shape))
+    return call.returned(dx, None if per_sample is None else call.sum_samples(per_sample).view(weight.shape))
 
 
-_forward_op = define("depthwise_conv(Tensor x, Tensor weight) -> Tensor", _forward)
-_backward_op = define(
+_forward_op = Operator("depthwise_conv(Tensor x, Tensor weight) -> Tensor", _forward)
+_backward_op = Operator(
     "depthwise_conv_backward(Tensor dout, Tensor x, Tensor weight, bool need_x, bool need_weight) "
     "-> Tensor[]",
     _backward,
@@ -62,11 +63,11 @@ _backward_op = define(
 
 
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _backward_op(dout, *ctx.saved_tensors, *ctx.needs_input_grad)
+    gradients = _backward_op(dout, *ctx.saved_tensors, *ctx.needs_input_grad[:2])
     return needed_only(ctx, gradients)
 
 
-differentiate(_forward_op, lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _differentiate)
+_forward_op.differentiate(lambda ctx, inputs, output: ctx.save_for_backward(*inputs), _differentiate)
 
 
 def depthwise_conv(x: Tensor, weight: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from unitfast import checks, kernels, reference
-from unitfast.ops.library import Call, check_batch, check_shapes, define, differentiate, needed_only
+from unitfast.ops.call import Call, check_batch, check_shapes
+from unitfast.ops.registry import Operator, needed_only
 
 
 def _forward(fake: bool, image: Tensor, transmission: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,8 +50,8 @@ def _backward(
     return call.returned(dimage, dtransmission)
 
 
-_forward_op = define("koschmieder_inverse(Tensor image, Tensor transmission) -> (Tensor, Tensor)", _forward)
-_backward_op = define(
+_forward_op = Operator("koschmieder_inverse(Tensor image, Tensor transmission) -> (Tensor, Tensor)", _forward)
+_backward_op = Operator(
     "koschmieder_inverse_backward(Tensor denhanced, Tensor image, Tensor transmission, Tensor light, "
     "bool need_image, bool need_transmission) -> Tensor[]",
     _backward,
@@ -63,11 +64,11 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
 
 
 def _differentiate(ctx: Any, denhanced: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad)
+    gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad[:2])
     return needed_only(ctx, gradients)
 
 
-differentiate(_forward_op, _save, _differentiate)
+_forward_op.differentiate(_save, _differentiate)
 
 
 def koschmieder_inverse(image: Tensor, transmission: Tensor) -> Tensor:
@@ -92,4 +93,6 @@ def koschmieder_inverse(image: Tensor, transmission: Tensor) -> Tensor:
         return reference.koschmieder_inverse(
             checks.as_float(image, checks.exact_dtype(image, transmission)), transmission
         ).to(dtype)
-    return _forward_op(image, transmission.expand_as(image))[0]
+    if transmission.shape != image.shape:
+        transmission = transmission.expand_as(image)
+    return _forward_op(image, transmission)[0]

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from unitfast import checks, kernels, reference
 from unitfast.interface import PIXEL_LOSSES
-from unitfast.ops.library import Call, check_batch, check_shapes, define, differentiate, needed_only
+from unitfast.ops.call import Call, check_batch, check_shapes
+from unitfast.ops.registry import Operator, needed_only
 
 
 def batch_mean(losses: Tensor) -> Tensor:
@@ -61,8 +62,8 @@ def _backward(
 
 
 _MAPS = "Tensor enhanced, Tensor? enhanced2, Tensor? t, Tensor? t2"
-_forward_op = define(f"unit_losses({_MAPS}, float alpha) -> (Tensor, Tensor)", _forward)
-_backward_op = define(
+_forward_op = Operator(f"unit_losses({_MAPS}, float alpha) -> (Tensor, Tensor)", _forward)
+_backward_op = Operator(
     f"unit_losses_backward(Tensor dlosses, {_MAPS}, Tensor colour, float alpha) -> Tensor[]", _backward
 )
 
@@ -78,7 +79,7 @@ def _differentiate(ctx: Any, dlosses: Tensor, _: Tensor) -> tuple[Tensor | None,
     return needed_only(ctx, gradients)
 
 
-differentiate(_forward_op, _save, _differentiate)
+_forward_op.differentiate(_save, _differentiate)
 
 
 def unit_losses(

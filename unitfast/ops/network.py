@@ -8,9 +8,10 @@ from torch import Tensor
 
 from unitfast import checks
 from unitfast.kernels.stages import Cotangents, Scene
-from unitfast.ops.library import Call, check_batch, check_shapes, define, differentiate, sum_samples
+from unitfast.ops.call import Call, check_batch, check_shapes
 from unitfast.ops.losses import batch_mean
 from unitfast.ops.parameters import Network, check_weights
+from unitfast.ops.registry import Operator
 from unitfast.ops.schedule import Products, Schedule, kept_shapes
 from unitfast.reference import POOL_CELLS
 from unitfast.selfcheck import first_gpu_use
@@ -136,19 +137,19 @@ def _backward(
         schedule.backward(Cotangents(*map(cut, cotangents)), gradients, cut(dimage), cut(dlight))
         if dimage is not None:
             call.backend.background_backward(scene.image, pad_value, cut(survey), cut(dlight), cut(dimage))
-    return call.returned(dimage, sum_samples(per_sample))
+    return call.returned(dimage, call.sum_samples(per_sample))
 
 
 _SETTINGS = (
     "float alpha, float t_min, float? pad_value, ScalarType precision, int views, bool pixel_losses, "
     "bool cast_loss"
 )
-_forward_op = define(
+_forward_op = Operator(
     f"unit_network(Tensor image, Tensor[] weights, {_SETTINGS}, bool check_range, bool show, bool save) "
     "-> Tensor[]",
     _forward,
 )
-_backward_op = define(
+_backward_op = Operator(
     "unit_network_backward(Tensor? denhanced, Tensor? dlosses, Tensor? dlight, Tensor? dtransmission, "
     f"Tensor image, Tensor[] weights, Tensor[] saved, {_SETTINGS}, bool need_image) -> Tensor[]",
     _backward,
@@ -165,7 +166,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(image, *weights, *output[2:])
 
 
-def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, ...]:
     image, *tensors = ctx.saved_tensors
     weights, saved = tensors[: ctx.weight_count], tensors[ctx.weight_count :]
     need_image = ctx.needs_input_grad[0]
@@ -181,7 +182,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     return (dimage if need_image else None, dweights, *[None] * 10)
 
 
-differentiate(_forward_op, _save, _differentiate)
+_forward_op.differentiate(_save, _differentiate)
 
 
 class NetworkOutputs(NamedTuple):

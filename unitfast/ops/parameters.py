@@ -95,8 +95,13 @@ def _shapes(
 
 def check_weights(weights: Sequence[Tensor], with_predictor: bool, views: int) -> None:
     blocks, spare = divmod(len(weights) - _STEMS - _HEAD - _PREDICTOR * with_predictor, _BLOCK)
-    if blocks < 1 or spare or views not in (1, 2):
-        raise ValueError("the operator takes 1 or 2 views and a UnitModule's parameters in order")
+    if views not in (1, 2):
+        raise ValueError(f"the operator takes 1 or 2 views, got {views}")
+    if blocks < 1 or spare:
+        raise ValueError(
+            f"the kernels need a UnitModule's layers as it builds them, but got {len(weights)} parameters; "
+            "backend='reference' runs other layers"
+        )
     kernels = tuple(int(weights[_STEMS + _BLOCK * block + 3].shape[-1]) for block in range(blocks))
     shapes = _shapes(int(weights[0].shape[0]), int(weights[3].shape[0]), kernels, with_predictor)
     for index, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Cotangents, Gradient, Scene
-from unitfast.ops.library import Call
+from unitfast.ops.call import Call
 from unitfast.ops.parameters import Block, Layer, Network
 
 # From this size the blocks work in the first stem's spent output, which nearly halves the peak memory.
@@ -56,7 +56,7 @@ class Schedule:
         kept: Sequence[Tensor],
     ) -> None:
         self.call, self.stages, self.network, self.scene = call, call.backend, network, scene
-        self.samples, self.precision, self.kept = len(scene.image) * views, precision, kept
+        self.samples, self.precision, self.kept = scene.image.shape[0] * views, precision, kept
         self.products = products
         self.size = _size(scene.image, 4)
         self._spare: list[Tensor] = []  # memory for a block's passing activations
@@ -89,7 +89,7 @@ class Schedule:
 
     def _run_image_stem(self) -> Activation:
         layer, scene = self.network.image_stem, self.scene
-        out = self._fresh(layer, True, (len(scene.image), *_size(scene.image, 2)))
+        out = self._fresh(layer, True, (scene.image.shape[0], *_size(scene.image, 2)))
         self.stages.image_stem(scene.image, scene.light, scene.alpha, layer.weight, out)
         return out
 

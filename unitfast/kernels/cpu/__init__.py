@@ -40,7 +40,8 @@ class CpuBackend:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         stage = getattr(self._stages, name)
-        return lambda *arguments: stage(torch.get_num_threads(), *arguments)
+        setattr(self, name, lambda *arguments: stage(torch.get_num_threads(), *arguments))
+        return getattr(self, name)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return memory.empty(shape, dtype)

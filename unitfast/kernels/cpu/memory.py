@@ -37,7 +37,7 @@ def _release(order: int, block: np.ndarray) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
-        return torch.empty(shape, dtype=dtype, device=_CPU)
+        return torch.empty(*shape, dtype=dtype, device=_CPU)
     order = (size - 1).bit_length()
     try:
         block = _idle[order].pop()

@@ -1,5 +1,6 @@
-"""Registers operators with torch, and gives each call its back end, dtypes and memory."""
+"""Gives an operator call its back end, dtypes and memory, and checks its shapes."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,8 +9,6 @@ from torch import Tensor
 
 from unitfast import kernels
 from unitfast.checks import check_image, exact_dtype
-
-_library = torch.library.Library("unitfast", "DEF")
 
 
 class Call:
@@ -29,7 +28,7 @@ class Call:
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Exact, unless `dtype` is what the user is to see: then in its native form."""
-        dtype = self.exact if dtype is None else self.native_dtype(dtype)
+        dtype = self.exact if dtype is None or dtype == self.exact else self.native_dtype(dtype)
         if self.fake:
             return self._like.new_empty(shape, dtype=dtype)
         return self.backend.empty(shape, dtype, self.device)
@@ -50,14 +49,20 @@ class Call:
         """Operators cannot return None, so an empty tensor stands for it."""
         return [self.empty(0) if tensor is None else tensor for tensor in tensors]
 
+    def sum_samples(self, per_sample: Tensor) -> Tensor:
+        """Adds up the rows of [B, P]. On a CPU, torch.sum's order depends on the thread count."""
+        if per_sample.is_cpu and self.has_work(per_sample):
+            return functools.reduce(torch.add, per_sample.unbind())
+        return per_sample.sum(0)
+
     def has_work(self, batch: Tensor) -> bool:
-        return not self.fake and len(batch) > 0
+        return not self.fake and batch.shape[0] > 0
 
     def passes(self, image: Tensor) -> Iterator[Callable[[Any], Any]]:
         """Splits the batch. Each item cuts its images out of a tensor with N or B rows, or None."""
         if not self.has_work(image):
             return
-        images = len(image)
+        images = image.shape[0]
         step = self.backend.images_per_pass(images, image.shape[2] * image.shape[3])
         for first in range(0, images, step):
 
@@ -68,13 +73,6 @@ class Call:
                 return tensor[first * views : (first + step) * views]
 
             yield cut
-
-
-def sum_samples(per_sample: Tensor) -> Tensor:
-    """Adds up the rows of [B, P]. On a CPU, torch.sum's order depends on the thread count."""
-    if not per_sample.is_cpu or per_sample.shape[0] == 0:
-        return per_sample.sum(0)
-    return per_sample.cumsum(0)[-1].clone()
 
 
 def check_batch(image: Tensor) -> None:
@@ -88,28 +86,3 @@ def check_shapes(**expected: tuple[Tensor | None, Sequence[int]]) -> None:
     for name, (tensor, shape) in expected.items():
         if tensor is not None and tensor.shape != tuple(shape):
             raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")
-
-
-def needed_only(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return tuple(
-        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=True)
-    )
-
-
-def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise RuntimeError("unitfast's kernels have no second derivative: use unitfast.reference for that")
-
-
-def define(schema: str, run: Callable[..., Any]) -> Any:
-    """Registers `run(fake, *arguments)` as an operator and as its shape function."""
-    name = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
-    _library.impl(name, lambda *arguments: run(False, *arguments), "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.unitfast, name).default
-    torch.library.register_fake(operator, lambda *arguments: run(True, *arguments), lib=_library)
-    if name.endswith("_backward"):
-        differentiate(operator, lambda ctx, inputs, output: None, _no_second_derivative)
-    return operator
-
-
-def differentiate(operator: Any, save: Callable[..., None], backward: Callable[..., Any]) -> None:
-    torch.library.register_autograd(operator, backward, setup_context=save, lib=_library)

@@ -1,0 +1,85 @@
+"""Makes a function a differentiable torch operator."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_library = torch.library.Library("unitfast", "DEF")
+# A thread has further dispatch keys while a mode, a transform or a tracer is active.
+_USUAL_KEYS = sum(
+    torch._C.DispatchKeySet(key).raw_repr()
+    for key in (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrView)
+)
+
+
+def _flatten(items: Iterable[Any]) -> list[Any]:
+    flat: list[Any] = []
+    for item in items:
+        flat += item if isinstance(item, list) else (item,)
+    return flat
+
+
+def _needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    return bool(
+        torch._C._dispatch_tls_local_include_set().raw_repr() & ~_USUAL_KEYS
+        or torch.autograd._profiler_enabled()
+        or torch.overrides.has_torch_function(tensors)
+        or not {*map(type, tensors)} <= {Tensor, nn.Parameter}
+        or any(map(Tensor.is_neg, tensors))
+    )
+
+
+def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise RuntimeError("unitfast's kernels have no second derivative: use unitfast.reference for that")
+
+
+class Operator:
+    """Registers `run(fake, *arguments)` as an operator and as its shape function.
+
+    A plain eager call goes straight to `run`: on a small input, the dispatcher's trips in and out of
+    Python would take longer than the kernels.
+    """
+
+    def __init__(self, schema: str, run: Callable[..., Any]) -> None:
+        self._name, self._run = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag]), run
+        self._registered = getattr(torch.ops.unitfast, self._name).default
+        _library.impl(self._name, lambda *arguments: run(False, *arguments), "CompositeExplicitAutograd")
+        torch.library.register_fake(self._registered, lambda *arguments: run(True, *arguments), lib=_library)
+        if self._name.endswith("_backward"):
+            self.differentiate(lambda ctx, inputs, output: None, _no_second_derivative)
+
+    def differentiate(self, save: Callable[..., None], backward: Callable[..., Any]) -> None:
+        """Takes the `setup_context` and `backward` of `torch.library.register_autograd`."""
+        torch.library.register_autograd(self._registered, backward, setup_context=save, lib=_library)
+
+        def forward(ctx: Any, *flat: Any) -> Any:
+            output = self._run(False, *flat[-1])
+            save(ctx, flat[-1], output)
+            ctx.returns_list = isinstance(output, list)
+            return tuple(output) if ctx.returns_list else output
+
+        def flat_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
+            results = backward(ctx, gradients) if ctx.returns_list else backward(ctx, *gradients)
+            return (*_flatten(results), None)
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(flat_backward)}
+        self._function: Any = type(self._name, (torch.autograd.Function,), methods)
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return self._registered(*arguments)
+        flat = _flatten(arguments)
+        tensors = [item for item in flat if isinstance(item, Tensor)]
+        if _needs_dispatcher(tensors):
+            return self._registered(*arguments)
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            return self._function.apply(*flat, arguments)
+        return self._run(False, *arguments)
+
+
+def needed_only(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return tuple(
+        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=False)
+    )
