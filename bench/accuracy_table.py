@@ -5,6 +5,7 @@ import timeit
 from collections import defaultdict
 
 import torch
+from report import markdown
 
 
 def _percent(values):
@@ -55,5 +56,4 @@ def table(step, arms, results, weights_of):
             if step == "compare":
                 weights = weights_of(arm, runs[0]["seed"])
                 rows[-1]["Inference, ms"] = f"{milliseconds(weights):.1f}" if weights else ""
-    lines = [rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)] if rows else []
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return markdown(rows)

@@ -1,47 +1,97 @@
-"""Prints, for each benchmark group, how ours compares with its fastest peer in the same run.
+"""Gathers each group's figures, compares ours with the best peer of the same run, and stores them.
 
-A benchmark's `variant` parameter is "ours", "limit" (ours' arithmetic or traffic at the machine's best
-rate), or a peer.
+A benchmark's `variant` is "ours", a peer, or a floor: "limit" (ours' arithmetic or traffic at the
+machine's best rate) or "plain" (the same work without the module).
 """
 
+import json
 import os
-from collections import defaultdict
+import platform
+import time
+from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
+from report import comparison
 
 import unitfast
 
+PACKAGES = ["torch", "torchvision", "ultralytics", "transformers", "onnxruntime", "openvino", "av"]
+FIGURES = {}  # section: group: variant: milliseconds, unless the group names another unit
+
+
+def pytest_addoption(parser):
+    parser.addoption("--figures", type=Path, help="a JSON file to add the figures to")
+
 
 @pytest.fixture
-def measure(benchmark):
-    """measure(group, work, rounds) times `work()` after warming it up."""
+def record(request):
+    """record(group, variant, value)."""
 
-    def run(group, work, rounds):
+    def add(group, variant, value):
+        section = request.module.__name__.removeprefix("test_")
+        if os.environ.get("MALLOC_MMAP_MAX_") != "0":
+            section += ", default allocator"
+        FIGURES.setdefault(section, {}).setdefault(group, {})[variant] = float(f"{value:.4g}")
+
+    return add
+
+
+@pytest.fixture
+def measure(benchmark, record, variant):
+    """measure(group, work, seconds) takes the median of about that long a run of calls, after a warm-up."""
+
+    def run(group, work, seconds=0.5, least=3):
+        work()
+        start = time.perf_counter()
+        work()
         benchmark.group = group
-        benchmark.pedantic(work, rounds=rounds, warmup_rounds=2)
+        benchmark.pedantic(work, rounds=max(least, round(seconds / (time.perf_counter() - start))))
+        record(group, variant, 1e3 * benchmark.stats.stats.median)
 
     return run
 
 
-def pytest_benchmark_update_machine_info(config, machine_info):
-    machine_info["torch"] = torch.__version__
-    machine_info["threads"] = torch.get_num_threads()
-    machine_info["backend"] = unitfast.UnitModule().active_backend()
-    machine_info["warm_allocator"] = os.environ.get("MALLOC_MMAP_MAX_") == "0"
+@pytest.fixture
+def take_turns(record):
+    """take_turns(group, {variant: work}, rounds), for works that differ by less than a machine drifts."""
+
+    def run(group, works, rounds):
+        times = torch.empty(2 + rounds, len(works))
+        for row in times:
+            for index, work in enumerate(works.values()):
+                start = time.perf_counter()
+                work()
+                row[index] = 1e3 * (time.perf_counter() - start)
+        for variant, median in zip(works, times[2:].median(0).values.tolist(), strict=True):
+            record(group, variant, median)
+
+    return run
+
+
+def machine():
+    from cpuinfo import get_cpu_info
+
+    cpu = get_cpu_info()
+    installed = {package.name: package.version for package in metadata.distributions()}
+    return {
+        "cpu": f"{cpu['brand_raw']} (family {cpu.get('family')}, model {cpu.get('model')})",
+        "threads": torch.get_num_threads(),
+        "backend": unitfast.UnitModule().active_backend(),
+        "python": platform.python_version(),
+    } | {name: installed[name] for name in PACKAGES if name in installed}
 
 
 def pytest_terminal_summary(terminalreporter, config):
-    groups = defaultdict(dict)
-    for result in config._benchmarksession.benchmarks:
-        if result and "variant" in (result.params or {}):
-            groups[result.group][result.params["variant"]] = 1e3 * result.stats.median
-    for group, medians in groups.items():
-        ours, limit = medians.pop("ours", None), medians.pop("limit", None)
-        if ours and medians:
-            peer = min(medians, key=medians.get)
-            line = f"{group}: {ours:.1f} ms, {medians[peer] / ours:.1f}x faster than {peer}"
-            line += f" ({medians[peer]:.1f} ms)"
-            if limit:
-                line += f", {ours / limit:.1f}x the limit ({limit:.1f} ms)"
-            terminalreporter.write_line(line)
+    for groups in FIGURES.values():
+        for group, figures in groups.items():
+            if "ours" in figures:
+                terminalreporter.write_line(" | ".join([group, *comparison(figures).values()]))
+    if path := config.getoption("--figures"):
+        stored = json.loads(path.read_text()) if path.exists() else {"machine": machine(), "figures": {}}
+        if stored["machine"] != machine():
+            raise pytest.UsageError(f"{path} is from another machine or other versions")
+        for section, groups in FIGURES.items():
+            stored["figures"].setdefault(section, {}).update(groups)
+        path.write_text(json.dumps(stored, indent=1) + "\n")

@@ -9,6 +9,7 @@ from collections import defaultdict
 
 import torch
 import triton
+from limits import stage_bytes, watching_stages
 
 import unitfast
 from unitfast import kernels, ops, reference
@@ -93,36 +94,11 @@ def depthwise(batch, dtype):
     return {"forms": forms, "times_faster": faster}
 
 
-def tensors_in(value):
-    if isinstance(value, torch.Tensor):
-        return [value]
-    return (
-        [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, tuple | list) else []
-    )
-
-
 def recorded_stages(work):
     """Each stage call that `work` makes, with the back end's name for it."""
-    calls, original = [], kernels.backend_for
-
-    class Recorder:
-        def __init__(self, device):
-            self.backend = original(device)
-
-        def __getattr__(self, name):
-            def call(*arguments):
-                result = getattr(self.backend, name)(*arguments)
-                if result is None:
-                    calls.append((name, arguments))
-                return result
-
-            return call
-
-    kernels.backend_for = Recorder
-    try:
+    calls = []
+    with watching_stages(lambda name, stage, arguments: (stage(*arguments), calls.append((name, arguments)))):
         work()
-    finally:
-        kernels.backend_for = original
     return calls
 
 
@@ -142,8 +118,7 @@ def profile(batch, dtype):
                 for _ in range(10):
                     getattr(backend, name)(*arguments)
             stages[name]["ms"] += milliseconds(graph.replay, 0.02) / 10
-            sizes = {tensor.data_ptr(): tensor.nbytes for tensor in tensors_in(arguments)}
-            stages[name]["limit_ms"] += sum(sizes.values()) / bytes_per_ms
+            stages[name]["limit_ms"] += stage_bytes(arguments) / bytes_per_ms
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
             work()
             torch.cuda.synchronize()

@@ -1,27 +1,21 @@
 """Video file to file against the reference module, and the exported graph against the reference's."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from runtimes import load
+from workloads import shared
 
 import unitfast
 
-SHARED = Path(os.environ.get("UNITFAST_SHARED", Path(__file__).resolve().parents[2] / "shared"))
-CLIP = SHARED / "data/fullres/brackish_1_1920x1080.avi"
-
 
 @pytest.mark.parametrize("variant", ["ours", "channels-last"])
-def test_video(benchmark, variant, tmp_path, capsys):
+def test_video(benchmark, record, variant, tmp_path):
     """HWC frames reach the reference as channels-last tensors, its faster layout."""
     pytest.importorskip("av")
     from unitfast import video
 
-    if not CLIP.exists():
-        pytest.skip(f"{CLIP} is absent; set UNITFAST_SHARED")
+    clip = shared("data/fullres/brackish_1_1920x1080.avi")
     if variant == "ours":
         module = unitfast.UnitModule.pretrained()
     else:
@@ -29,10 +23,8 @@ def test_video(benchmark, variant, tmp_path, capsys):
         module.to(memory_format=torch.channels_last)
     module.enhance(np.zeros((1080, 1920, 3), np.uint8))
     frames = []
-    benchmark.group = "1080p clip, file to file"
-    benchmark.pedantic(video.transform, (CLIP, tmp_path / CLIP.name, module.enhance, frames.append))
-    with capsys.disabled():
-        print(f"\n{variant}: {len(frames) / benchmark.stats.stats.median:.2f} frames a second")
+    benchmark.pedantic(video.transform, (clip, tmp_path / clip.name, module.enhance, frames.append))
+    record("1080p clip, file to file, each frame", variant, 1e3 * benchmark.stats.stats.median / len(frames))
 
 
 @pytest.mark.parametrize("variant", ["ours", "the reference's graph"])
@@ -41,4 +33,4 @@ def test_export(measure, runtime, variant, tmp_path):
     kind = unitfast.UnitModule if variant == "ours" else unitfast.reference.UnitModule
     unitfast.export_onnx(kind.pretrained(), tmp_path / "module.onnx")
     work = load(runtime, tmp_path / "module.onnx", torch.rand(1, 3, 640, 640))
-    measure(f"exported 1x3x640x640, {runtime}", work, rounds=20)
+    measure(f"exported 1x3x640x640, {runtime}", work, seconds=2)

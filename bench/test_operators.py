@@ -1,57 +1,33 @@
 """Each public operator, forward plus backward, against the reference in each stock form."""
 
+from math import prod
+
 import pytest
-import torch
+from limits import convolution_of, traffic_of
+from workloads import TORCH_FORMS, depthwise_step, inversion_step, losses_step
 
-from unitfast import ops, reference
+IMAGES, FEATURES = (4, 3, 640, 640), (4, 32, 160, 160)
+BATCH_BYTES = 4 * prod(IMAGES)
 
-VARIANTS = ["ours", "eager", "channels-last", "compiled", "compiled channels-last"]
-IMAGES = (4, 3, 640, 640)
-
-
-def forward_and_backward(variant, name, inputs, call=lambda operator, *inputs: operator(*inputs)):
-    operator = getattr(ops if variant == "ours" else reference, name)
-    if "compiled" in variant:
-        torch.compiler.reset()
-        operator = torch.compile(operator, dynamic=False)
-    if "channels-last" in variant:
-        inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
-    inputs = [x.requires_grad_() for x in inputs]
-    cotangent = torch.randn_like(call(operator, *inputs))
-    return lambda: torch.autograd.grad(call(operator, *inputs), inputs, cotangent)
+pytestmark = pytest.mark.parametrize("variant", ["ours", "limit", *TORCH_FORMS])
 
 
-def traffic_of(reads, writes):
-    """Moves that many image batches at the memory's best rate, which is that of a plain read."""
-    return torch.rand(reads + writes, *IMAGES).sum
-
-
-@pytest.mark.parametrize("variant", [*VARIANTS, "limit"])
 def test_inversion(measure, variant):
-    inputs = [torch.rand(IMAGES), 0.1 + torch.rand(IMAGES)]
-    work = (
-        traffic_of(5, 3)
-        if variant == "limit"
-        else forward_and_backward(variant, "koschmieder_inverse", inputs)
-    )
-    measure("inversion 4x3x640x640", work, rounds=30)
+    """Reads five batches and writes three."""
+    work = traffic_of(8 * BATCH_BYTES) if variant == "limit" else inversion_step(variant, IMAGES)
+    measure("inversion 4x3x640x640", work, seconds=1.5)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "limit"])
 def test_losses(measure, variant):
-    def total(operator, enhanced, enhanced2, t, t2):
-        return sum(operator(enhanced, enhanced2=enhanced2, t=t, t2=t2).values())
-
-    inputs = [1.4 * torch.rand(IMAGES) - 0.2 for _ in range(4)]
-    work = (
-        traffic_of(8, 4)
-        if variant == "limit"
-        else forward_and_backward(variant, "unit_losses", inputs, total)
-    )
-    measure("losses 4x3x640x640", work, rounds=20)
+    """Reads eight batches and writes four."""
+    work = traffic_of(12 * BATCH_BYTES) if variant == "limit" else losses_step(variant, IMAGES)
+    measure("losses 4x3x640x640", work, seconds=1.5)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
 def test_depthwise(measure, variant):
-    inputs = [torch.randn(4, 32, 160, 160), torch.randn(32, 1, 9, 9)]
-    measure("depthwise 9x9 4x32x160x160", forward_and_backward(variant, "depthwise_conv", inputs), rounds=15)
+    work = (
+        convolution_of(3 * 81 * prod(FEATURES))
+        if variant == "limit"
+        else depthwise_step(variant, FEATURES, 9)
+    )
+    measure("depthwise 9x9 4x32x160x160", work, seconds=1.5)

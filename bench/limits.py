@@ -1,0 +1,66 @@
+"""The machine's best rates, and what each stage must compute and move."""
+
+from contextlib import contextmanager
+
+import torch
+
+from unitfast import kernels
+from unitfast.kernels.stages import Activation
+
+# Multiply-adds that one 640x640 image needs: forward, and for two views forward and backward.
+INFERENCE_PRODUCTS = 968e6
+TRAINING_PRODUCTS = 5.5 * INFERENCE_PRODUCTS
+
+
+def convolution_of(products):
+    """That many multiply-adds at the best rate a library reaches: a dense 3x3 convolution in cache."""
+    conv = torch.nn.Conv2d(128, 128, 3, bias=False).requires_grad_(False)
+    weight = torch._C._nn.mkldnn_reorder_conv2d_weight(conv.weight.to_mkldnn())
+    images = products / (48 * 48 * conv.weight.numel())
+    x = torch.rand(1, 128, 50, 2 + round(48 * images / round(images))).to_mkldnn()
+    return lambda: [torch.conv2d(x, weight) for _ in range(round(images))]
+
+
+def traffic_of(size):
+    """Moves that many bytes at the memory's best rate, which is that of a plain read."""
+    return torch.rand(int(size) // 4).sum
+
+
+def _found(kind, value):
+    if isinstance(value, kind):
+        return [value]
+    return [x for item in value for x in _found(kind, item)] if isinstance(value, tuple | list) else []
+
+
+def stage_bytes(arguments):
+    """Each tensor, moved once."""
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in _found(torch.Tensor, arguments)}.values())
+
+
+def stage_products(name, arguments):
+    """A convolution's weights, at the lower of its two resolutions. Backward makes two gradients."""
+    weights = sum(weight.numel() for weight in _found(torch.nn.Parameter, arguments) if weight.ndim == 4)
+    pixels = min((x.raw[..., 0].numel() for x in _found(Activation, arguments)), default=0)
+    return weights * pixels * (2 if name.endswith("backward") and name != "image_stem_backward" else 1)
+
+
+@contextmanager
+def watching_stages(watch):
+    """Calls watch(name, stage, arguments) in place of each stage."""
+    original = kernels.backend_for
+
+    class Watched:
+        def __init__(self, device):
+            self.backend = original(device)
+
+        def __getattr__(self, name):
+            method = getattr(self.backend, name)
+            if name in ("empty", "native_dtype", "images_per_pass", "prepare_weights"):
+                return method
+            return lambda *arguments: watch(name, method, arguments)
+
+    kernels.backend_for = Watched
+    try:
+        yield
+    finally:
+        kernels.backend_for = original

@@ -1,0 +1,84 @@
+"""The module and the operators away from the headline sizes, against the reference in eager mode."""
+
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from workloads import (
+    EAGER_FORMS,
+    channels_last,
+    depthwise_step,
+    inference,
+    inversion_step,
+    losses_step,
+    module_and_image,
+    training_step,
+)
+
+pytestmark = pytest.mark.parametrize("variant", ["ours", *EAGER_FORMS])
+
+EVERYDAY = [(1, 128, 128), (1, 333, 517), (4, 640, 640), (1, 1080, 1920)]  # also run on the default allocator
+SIZES = [(1, 64, 64), (32, 64, 64), (1, 131, 157), (8, 256, 256), (1, 2160, 3840)]
+MOST_TRAINED_PIXELS = 2.1e6  # the reference saves 12 GB for a 4K frame
+SETTINGS = {
+    "16 channels": {"stem_channels": (16, 16)},
+    "64 channels": {"stem_channels": (64, 64)},
+    "64 then 16 channels": {"stem_channels": (64, 16)},
+    **{f"kernels of {size}": {"large_kernels": (size, size)} for size in (3, 5, 7, 11, 13)},
+}
+INPUTS = {"uint8": lambda image: (255 * image).byte(), "channels-last input": channels_last}
+
+
+def name(shape):
+    return "x".join(map(str, shape))
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    yield partial(torch.set_num_threads, 1)
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("kind", [inference, training_step])
+@pytest.mark.parametrize(
+    ("shape", "change"),
+    [
+        *(pytest.param(shape, "", id=f"everyday {name(shape)}") for shape in EVERYDAY),
+        *((shape, "") for shape in SIZES),
+        ((1, 128, 128), "one thread"),
+        *(((1, 300, 400), change) for change in ("", "one thread", "autocast", *SETTINGS, *INPUTS)),
+    ],
+)
+def test_module(measure, variant, shape, change, kind, one_thread):
+    image = INPUTS.get(change, torch.clone)(torch.rand(shape[0], 3, *shape[1:]))
+    if kind is training_step and variant != "ours" and image[:, 0].numel() > MOST_TRAINED_PIXELS:
+        pytest.skip("too large for the reference")
+    if change == "one thread":
+        one_thread()
+    context = partial(torch.autocast, "cpu", torch.bfloat16) if change == "autocast" else nullcontext
+    work = kind(*module_and_image(variant, image, **SETTINGS.get(change, {})), context)
+    measure(f"{kind.__name__.replace('_', ' ')} {name(shape)} {change}".strip(), work, least=2)
+
+
+@pytest.mark.parametrize("step", [inversion_step, losses_step])
+@pytest.mark.parametrize("shape", [(1, 3, 64, 64), (32, 3, 64, 64), (2, 3, 333, 517), (1, 3, 2160, 3840)])
+def test_pixel_operators(measure, variant, step, shape):
+    measure(f"{step.__name__.removesuffix('_step')} {name(shape)}", step(variant, shape))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((1, 32, 16, 16), 9),
+        ((1, 32, 32, 32), 3),
+        ((8, 256, 20, 20), 3),
+        ((2, 3, 333, 517), 3),
+        ((2, 20, 99, 77), 5),
+        ((4, 64, 80, 80), 13),
+        ((1, 32, 540, 960), 7),
+    ],
+)
+def test_depthwise(measure, variant, shape, size):
+    measure(f"depthwise {size}x{size} {name(shape)}", depthwise_step(variant, shape, size))
