@@ -54,6 +54,14 @@ def as_tensor(pixels: np.ndarray) -> Tensor:
     return torch.from_numpy(pixels).movedim(-1, -3)
 
 
+def reverse_channels(pixels: np.ndarray) -> np.ndarray:
+    """A channel at a time, which NumPy does several times faster than copying a reversed view."""
+    result = np.empty(pixels.shape, pixels.dtype)
+    for channel in range(3):
+        result[..., channel] = pixels[..., 2 - channel]
+    return result
+
+
 def _turn_upright(picture: Image.Image) -> bytes:
     """Returns the EXIF data that still applies. If it is damaged, the picture is worth more."""
     picture.load()

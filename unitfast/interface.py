@@ -143,7 +143,7 @@ class UnitInterface(nn.Module, ABC):
             return images.encode(self.enhance(upright, compare=compare), metadata)
         if checkpoint.checked_order(channel_order) == "bgr":
             check_pixels(picture)
-            return np.ascontiguousarray(self.enhance(picture[..., ::-1], compare=compare)[..., ::-1])
+            return images.reverse_channels(self.enhance(images.reverse_channels(picture), compare=compare))
         image = images.as_tensor(picture).to(next(self.parameters()).device)
         batch, count = (None,) * (4 - image.ndim), 3 if compare else 1
         out = image.new_empty(*picture.shape[:-2], count * picture.shape[-2], 3)
