@@ -21,11 +21,6 @@ def counted(valid):
 
 
 @triton.jit
-def colour_sums(valid, values):
-    return tl.sum(tl.where(counted(valid), values, 0.0), 1)
-
-
-@triton.jit
 def load_colours(values, stride):
     """[4] from this sample's row of [N, 3]."""
     return tl.load(values + sample_index() * stride + colours()[0])
