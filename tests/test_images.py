@@ -1,5 +1,6 @@
 """Pictures as people have them: files, arrays and PIL images."""
 
+import io
 import struct
 import zlib
 
@@ -27,9 +28,7 @@ def write_png(path, width, height, depth, rows):
 
 def rewritten(source, target):
     images.save(target, *images.load(source))
-    with Image.open(target) as result:
-        result.load()
-        return result
+    return Image.open(io.BytesIO(target.read_bytes()))  # Pillow reads a TIFF's tags only when asked
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from unitfast.datasets.folders import files_under, lines_of, split_of, with_suffix, written_path
 from unitfast.datasets.records import MISSING_IMAGES, UNREADABLE_LABELS, DetectionData, Row
+from unitfast.extras import needs_extra
+
+with needs_extra("data"):
+    import yaml
 
 YAML_SUFFIXES = (".yaml", ".yml")
 _SPLIT_KEYS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
