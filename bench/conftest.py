@@ -25,6 +25,13 @@ def pytest_addoption(parser):
     parser.addoption("--figures", type=Path, help="a JSON file to add the figures to")
 
 
+@pytest.fixture(autouse=True)
+def _same_threads():
+    threads = torch.get_num_threads()
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def record(request):
     """record(group, variant, value)."""

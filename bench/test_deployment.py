@@ -4,22 +4,20 @@ import numpy as np
 import pytest
 import torch
 from runtimes import load
-from workloads import shared
+from workloads import EAGER_FORMS, shared
 
 import unitfast
 
 
-@pytest.mark.parametrize("variant", ["ours", "channels-last"])
+@pytest.mark.parametrize("variant", ["ours", *EAGER_FORMS])
 def test_video(benchmark, record, variant, tmp_path):
-    """HWC frames reach the reference as channels-last tensors, its faster layout."""
     pytest.importorskip("av")
     from unitfast import video
 
     clip = shared("data/fullres/brackish_1_1920x1080.avi")
-    if variant == "ours":
-        module = unitfast.UnitModule.pretrained()
-    else:
-        module = unitfast.reference.UnitModule.pretrained(check_range=False)
+    kind = unitfast.UnitModule if variant == "ours" else unitfast.reference.UnitModule
+    module = kind.pretrained(check_range=False)
+    if variant == "channels-last":
         module.to(memory_format=torch.channels_last)
     module.enhance(np.zeros((1080, 1920, 3), np.uint8))
     frames = []

@@ -41,6 +41,10 @@ def test_yolo_predict(take_turns, ultralytics):
         yolo = ultralytics.YOLO("yolov8n.yaml")
         yolo.model = model
         works[variant] = lambda yolo=yolo: yolo.predict(frame, verbose=False)
+    threads = torch.get_num_threads()
+    for work in works.values():
+        work()  # the first call sets the thread count
+    torch.set_num_threads(threads)
     take_turns("YOLOv8n predict, one 1080p frame at 640", works, 25)
 
 
@@ -87,6 +91,7 @@ def test_transformers_step(take_turns):
     detector = transformers.DetrForObjectDetection(
         transformers.DetrConfig(backbone_config=backbone, num_labels=4)
     )
+    detector.requires_grad_()  # or the plain one would skip the backbone's backward pass
     processor = transformers.DetrImageProcessor(do_resize=False, do_rescale=False)
     labels = [{"class_labels": torch.tensor([1]), "boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]])}] * 2
     batch = {**processor(mixed_images(), return_tensors="pt"), "labels": labels}

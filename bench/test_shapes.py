@@ -34,13 +34,6 @@ def name(shape):
     return "x".join(map(str, shape))
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    yield partial(torch.set_num_threads, 1)
-    torch.set_num_threads(threads)
-
-
 @pytest.mark.parametrize("kind", [inference, training_step])
 @pytest.mark.parametrize(
     ("shape", "change"),
@@ -51,12 +44,12 @@ def one_thread():
         *(((1, 300, 400), change) for change in ("", "one thread", "autocast", *SETTINGS, *INPUTS)),
     ],
 )
-def test_module(measure, variant, shape, change, kind, one_thread):
+def test_module(measure, variant, shape, change, kind):
     image = INPUTS.get(change, torch.clone)(torch.rand(shape[0], 3, *shape[1:]))
     if kind is training_step and variant != "ours" and image[:, 0].numel() > MOST_TRAINED_PIXELS:
         pytest.skip("too large for the reference")
     if change == "one thread":
-        one_thread()
+        torch.set_num_threads(1)
     context = partial(torch.autocast, "cpu", torch.bfloat16) if change == "autocast" else nullcontext
     work = kind(*module_and_image(variant, image, **SETTINGS.get(change, {})), context)
     measure(f"{kind.__name__.replace('_', ' ')} {name(shape)} {change}".strip(), work, least=2)
