@@ -28,7 +28,7 @@ def preprocessor(kind="UnitDetDataPreprocessor", **settings):
 
 
 def oracle_of(module):
-    oracle = reference.UnitModule().double()
+    oracle = reference.UnitModule.paper().double()
     oracle.load_state_dict(module.state_dict())
     return oracle
 
