@@ -63,7 +63,7 @@ _backward_op = Operator(
 
 
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _backward_op(dout, *ctx.saved_tensors, *ctx.needs_input_grad[:2])
+    gradients = _backward_op(dout, *ctx.saved_tensors, *ctx.needs_input_grad)
     return needed_only(ctx, gradients)
 
 

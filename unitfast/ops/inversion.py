@@ -64,7 +64,7 @@ def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> N
 
 
 def _differentiate(ctx: Any, denhanced: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad[:2])
+    gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad)
     return needed_only(ctx, gradients)
 
 

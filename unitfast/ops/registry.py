@@ -61,7 +61,12 @@ class Operator:
             return tuple(output) if ctx.returns_list else output
 
         def flat_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
-            results = backward(ctx, gradients) if ctx.returns_list else backward(ctx, *gradients)
+            needs = ctx.needs_input_grad
+            ctx.needs_input_grad = needs[:-1]  # the last input is not the operator's
+            try:
+                results = backward(ctx, gradients) if ctx.returns_list else backward(ctx, *gradients)
+            finally:
+                ctx.needs_input_grad = needs  # a retained graph comes here again
             return (*_flatten(results), None)
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(flat_backward)}
@@ -81,5 +86,5 @@ class Operator:
 
 def needed_only(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     return tuple(
-        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=False)
+        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=True)
     )
