@@ -96,8 +96,9 @@ def pytest_terminal_summary(terminalreporter, config):
             if "ours" in figures:
                 terminalreporter.write_line(" | ".join([group, *comparison(figures).values()]))
     if path := config.getoption("--figures"):
-        stored = json.loads(path.read_text()) if path.exists() else {"machine": machine(), "figures": {}}
-        if stored["machine"] != machine():
+        here = machine()
+        stored = json.loads(path.read_text()) if path.exists() else {"machine": here, "figures": {}}
+        if stored["machine"] != here:
             raise pytest.UsageError(f"{path} is from another machine or other versions")
         for section, groups in FIGURES.items():
             stored["figures"].setdefault(section, {}).update(groups)

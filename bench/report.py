@@ -33,7 +33,7 @@ def markdown(rows):
     """A table from dicts, which may lack some columns."""
     columns = list({column: None for row in rows for column in row})
     lines = [columns, ["---"] * len(columns), *([row.get(column, "") for column in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines if line)
 
 
 def table(groups):

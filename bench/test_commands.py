@@ -2,10 +2,10 @@
 
 import subprocess
 import sys
-import time
+from functools import partial
 
 import pytest
-from workloads import shared
+from workloads import median_seconds, shared
 from yolo_step import offline_ultralytics
 
 FIRST_STEP = "import torch, unitfast; unitfast.UnitModule().loss(torch.rand(3, 640, 640))[0].sum().backward()"
@@ -14,12 +14,10 @@ FIRST_STEP = "import torch, unitfast; unitfast.UnitModule().loss(torch.rand(3, 6
 @pytest.fixture
 def run(record, tmp_path):
     def seconds(*arguments, rounds=3):
-        times = []
-        for _ in range(rounds):
-            start = time.perf_counter()
-            subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, capture_output=True)
-            times.append(time.perf_counter() - start)
-        return sorted(times)[rounds // 2]
+        start = partial(
+            subprocess.run, [sys.executable, *arguments], cwd=tmp_path, check=True, capture_output=True
+        )
+        return median_seconds(start, rounds)
 
     def measure(group, *arguments, rounds=3):
         record(f"{group}, s", "ours", seconds(*arguments, rounds=rounds))

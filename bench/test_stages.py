@@ -2,25 +2,21 @@
 
 import statistics
 import time
-import timeit
 from collections import defaultdict
 
 import pytest
 import torch
 from limits import convolution_of, stage_bytes, stage_products, traffic_of, watching_stages
-from workloads import inference, module_and_image, training_step
+from workloads import inference, median_seconds, module_and_image, training_step
 
 PRODUCTS, BYTES = 4e9, 4e8  # for measuring the two rates
-
-
-def seconds(work):
-    return statistics.median(timeit.repeat(work, number=1, repeat=15))
 
 
 @pytest.mark.parametrize(("kind", "images", "rounds"), [(inference, 1, 100), (training_step, 4, 9)])
 def test_stages(record, kind, images, rounds):
     work = kind(*module_and_image("ours", torch.rand(images, 3, 640, 640)))
-    per_product, per_byte = seconds(convolution_of(PRODUCTS)) / PRODUCTS, seconds(traffic_of(BYTES)) / BYTES
+    per_product = median_seconds(convolution_of(PRODUCTS), 15) / PRODUCTS
+    per_byte = median_seconds(traffic_of(BYTES), 15) / BYTES
     limits, times = defaultdict(float), defaultdict(lambda: [0.0] * rounds)
 
     def add_limit(name, stage, arguments):

@@ -1,6 +1,8 @@
 """The calls that the benchmarks time, as ours or in one of the reference's stock forms."""
 
 import os
+import statistics
+import timeit
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -19,6 +21,10 @@ def shared(name):
     if not (SHARED / name).exists():
         pytest.skip(f"{name} is not under {SHARED}; set UNITFAST_SHARED")
     return SHARED / name
+
+
+def median_seconds(work, rounds):
+    return statistics.median(timeit.repeat(work, number=1, repeat=rounds))
 
 
 def channels_last(x):
