@@ -1,6 +1,7 @@
 // The CPU stages for one instruction set. Each set is a Python module of its own, so the
 // linker can never mix one's inline code into another.
 #include "casters.h"
+#include "cpu/depthwise.h"
 #include "cpu/depthwise_conv.h"
 #include "cpu/head.h"
 #include "cpu/pointwise.h"

@@ -1,7 +1,7 @@
 // The depthwise convolution on its own: plain [N, C, H, W] tensors of any strides and channel count.
 #pragma once
 
-#include "depthwise.h"
+#include "strips.h"
 
 namespace unitfast {
 

@@ -41,11 +41,18 @@ struct Product {
   int terms = 0;
   Left<T> left[kMostTerms];
   Right<T> right[kMostTerms];
+  int addends = 0;
+  Left<T> addend[2];
 
   Product(Index rows, Index columns, Index depth) : rows(rows), columns(columns), depth(depth) {}
   Product& add(Left<T> a, Right<T> b) {
     left[terms] = a;
     right[terms++] = b;
+    return *this;
+  }
+  // Adds a matrix of the result's shape, unless `data` is null.
+  Product& plus(const T* data, Index row_step) {
+    if (data) addend[addends++] = {data, row_step, 1};
     return *this;
   }
   void into(const Target<T>& target) const;
@@ -59,29 +66,43 @@ __attribute__((noinline, flatten)) void product_tiles(const Product<T>& product,
   const Index row_step = product.left[0].row_step, left_step = product.left[0].depth_step;
   const Index right_step = product.right[0].depth_step;
   const Index panel = column / kPanel<T> * product.right[0].panel_step;
+  Fetcher fetch = ahead.take((end_row - first_row) / Rows * product.terms * product.depth, Rows * Vectors);
   for (Index row = first_row; row < end_row; row += Rows) {
     Vec<T> tile[Rows][Vectors];
     const auto each = [&](auto&& body) {
       unroll<Rows>([&](auto i) { unroll<Vectors>([&](auto j) { body(i, j); }); });
     };
+    // body(accumulator, its place in a matrix). Left alone, the compiler keeps each offset on the stack.
+    const auto walk = [&](auto* matrix, Index step, auto&& body) {
+      hide(step);
+      matrix += row * step + column;
+      unroll<Rows>([&](auto i) {
+        hide(matrix);
+        unroll<Vectors>([&](auto j) { body(tile[i][j], matrix + j * L); });
+        matrix += step;
+      });
+    };
     each([&](auto i, auto j) { tile[i][j] = Vec<T>{}; });
-    for (int term = 0; term < product.terms; ++term) {
-      Fetcher fetch = ahead.take(product.depth, Rows * Vectors);
+    int term = 0;
+    do {
       const T* a = product.left[term].data + row * row_step;
       const T* b = product.right[term].data + panel;
-      for (Index k = product.depth; k > 0; --k, a += left_step, b += right_step) {
+      Index k = product.depth;
+      do {
         fetch();
         Vec<T> across[Vectors];
         unroll<Vectors>([&](auto j) { across[j] = load(b + j * L); });
         each([&](auto i, auto j) { tile[i][j] += a[i * row_step] * across[j]; });
-      }
-    }
-    const Index out_step = target.row_step;
-    T* out = target.data + row * out_step + column;
+        a += left_step, b += right_step;
+      } while (--k);
+    } while (++term < product.terms);
+    for (int i = 0; i < product.addends; ++i)
+      walk(product.addend[i].data, product.addend[i].row_step,
+           [](Vec<T>& sum, const T* from) { sum += load(from); });
     if (const T sign = target.accumulate) {
-      each([&](auto i, auto j) { add_to(out + i * out_step + j * L, sign * tile[i][j]); });
+      walk(target.data, target.row_step, [=](Vec<T> sum, T* to) { add_to(to, sign * sum); });
     } else {
-      each([&](auto i, auto j) { store(out + i * out_step + j * L, tile[i][j]); });
+      walk(target.data, target.row_step, [](Vec<T> sum, T* to) { store(to, sum); });
     }
     if (T* moments = target.moments) {
       unroll<Vectors>([&](auto j) {
@@ -127,15 +148,25 @@ void Product<T>::into(const Target<T>& target) const {
 template <class T>
 class Packed {
  public:
-  Packed(Index depth, Index columns) : depth_(depth), data_(depth * round_up(columns, kPanel<T>)) {}
+  Packed(Index depth, Index columns)
+      : depth_(depth), panels_(ceil_div(columns, kPanel<T>)), data_(depth * panels_ * kPanel<T>) {}
 
   T& operator()(Index k, std::uint64_t column) {
     return data_[(column / kPanel<T> * depth_ + k) * kPanel<T> + column % kPanel<T>];
   }
   Right<T> from(Index k) const { return {data_ + k * kPanel<T>, kPanel<T>, depth_ * kPanel<T>}; }
+  // Makes `count` rows from `to` the sums of those from `one` and from `other`.
+  void set_sum(Index to, Index one, Index other, Index count) {
+    for (Index panel = 0; panel < panels_; ++panel) {
+      T* rows = data_ + panel * depth_ * kPanel<T>;
+      for (Index i = 0; i < count * kPanel<T>; i += kLanes<T>)
+        store(rows + to * kPanel<T> + i,
+              load(rows + one * kPanel<T> + i) + load(rows + other * kPanel<T> + i));
+    }
+  }
 
  private:
-  Index depth_;
+  Index depth_, panels_;
   Buffer<T> data_;
 };
 

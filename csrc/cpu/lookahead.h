@@ -23,16 +23,16 @@ struct Fetcher {
 
 class Lookahead {
  public:
-  // `count` values at `data` are being streamed: queues the same span two steps on.
+  // `count` values at `data` are being streamed: queues the same span `steps` on.
   template <class T>
-  T* stream(T* data, Index count) {
+  T* stream(T* data, Index count, Index steps = 2) {
     const auto now = reinterpret_cast<std::uintptr_t>(data);
     const Index bytes = count * sizeof(T);
     // Whatever is still queued up to this span comes too late.
     for (unsigned i = done_; i != added_; ++i)
       if (spans_[i % kSpans].address - now < std::uintptr_t(bytes)) done_ = i + 1;
     if (added_ - done_ == kSpans) ++done_;
-    spans_[added_++ % kSpans] = {now + 2 * bytes, bytes};
+    spans_[added_++ % kSpans] = {now + steps * bytes, bytes};
     return data;
   }
 

@@ -47,19 +47,22 @@ struct Activation {
   }
   T floor() const { return relu ? 0 : -std::numeric_limits<T>::infinity(); }
 
-  // reader(x): channels c.. of pixel `first + x`, normalised but not yet rectified.
+  // reader(x): channels c.. of pixel `first + x`, normalised but not yet rectified. `offset` values
+  // further on lies another row.
   struct Reader {
     const T* raw;
     Index step;
     Vec<T> scale, shift;
-    Vec<T> operator()(Index x) const { return load(raw + x * step) * scale + shift; }
+    Vec<T> operator()(Index x, Index offset = 0) const {
+      return load(raw + offset + x * step) * scale + shift;
+    }
   };
   Reader normalised(const T* first, Index b, Index c) const {
     return {first + c, channels(), load(stats.at(b, kScale) + c), load(stats.at(b, kShift) + c)};
   }
   auto activated(const T* first, Index b, Index c) const {
-    return [read = normalised(first, b, c), floor = splat(floor())](Index x) {
-      return at_least(read(x), floor);
+    return [read = normalised(first, b, c), floor = splat(floor())](Index x, Index offset = 0) {
+      return at_least(read(x, offset), floor);
     };
   }
 

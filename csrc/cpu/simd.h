@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -76,16 +77,6 @@ inline Vec<T> splat(T value) {
   return value - Vec<T>{};  // unlike a sum, this folds to a plain broadcast
 }
 
-// Both keep a NaN in `value`, and both are one instruction on x86.
-template <class V>
-inline V at_least(V value, V bound) {
-  return value < bound ? bound : value;
-}
-template <class V>
-inline V at_most(V value, V bound) {
-  return value > bound ? bound : value;
-}
-
 // Hides a value's origin, so the compiler keeps it in a register and does not reload it.
 template <class V>
 inline void pin(V& value) {
@@ -94,6 +85,24 @@ inline void pin(V& value) {
 #elif defined(__x86_64__)
   if constexpr (kVectorBytes <= __BIGGEST_ALIGNMENT__) asm("" : "+v"(value));
 #endif
+}
+
+// The same for an integer or a pointer.
+template <class I>
+inline void hide(I& value) {
+  asm("" : "+r"(value));
+}
+
+// Both keep a NaN in `value`, and both are one instruction on x86, but not if GCC sees a constant bound.
+template <class V>
+inline V at_least(V value, V bound) {
+  pin(bound);
+  return value < bound ? bound : value;
+}
+template <class V>
+inline V at_most(V value, V bound) {
+  pin(bound);
+  return value > bound ? bound : value;
 }
 
 template <class F, int... I>
@@ -114,26 +123,33 @@ inline void with_constant(Index n, F&& body) {
   if constexpr (Most > 1) with_constant<Most - 1>(n, body);
 }
 
-template <class T>
-inline Vec<T> sigmoid(Vec<T> x) {
+// sigmoid(x + bias), in place. The vectors go through each step together: one alone is a chain
+// too long for the processor to overlap with the next.
+template <class T, int N>
+inline void sigmoid(Vec<T> (&x)[N], T bias) {
   constexpr bool single = sizeof(T) == 4;
-  constexpr int mantissa = single ? 23 : 52, degree = single ? 7 : 13;
-  constexpr T limit = single ? 80 : 700;
+  constexpr int mantissa = single ? 23 : 52, degree = single ? 6 : 13;
+  constexpr T limit = single ? 120 : 1000, ln2 = 0.6931471805599453;
   constexpr T rounder = T(1.5) * T(Index{1} << mantissa) + (single ? 127 : 1023);
-  constexpr T ln2_high = T(0.693145751953125), ln2_low = T(1.42860682030941723212e-6);
-  // exp(-x) = 2^n exp(r). Adding `rounder` leaves n, biased, in the lowest bits.
-  const Vec<T> power = at_most(at_least(-x, splat(-limit)), splat(limit));
-  const Vec<T> rounded = power * T(1.4426950408889634) + rounder, n = rounded - rounder;
-  const Vec<T> r = power - n * ln2_high - n * ln2_low;
-  T factorial = 1;
-  unroll<degree>([&](auto k) { factorial *= k + 1; });
-  Vec<T> series = splat(1 / factorial);
+  [[maybe_unused]] static constexpr auto taylor = [] {
+    std::array<T, degree + 1> terms{1};
+    for (int k = 1; k <= degree; ++k) terms[k] = terms[k - 1] * ln2 / k;
+    return terms;
+  }();
+  // exp(-x) = 2^n 2^r. Adding `rounder` leaves n, biased, in the lowest bits.
+  Vec<T> rounded[N], series[N];
+  unroll<N>([&](auto i) {
+    const Vec<T> power =
+        at_most(at_least(x[i] * (-1 / ln2) + bias * (-1 / ln2), splat(-limit)), splat(limit));
+    rounded[i] = power + rounder;
+    x[i] = power - (rounded[i] - rounder);
+    series[i] = splat(taylor[degree]);
+  });
   unroll<degree>([&](auto k) {
-    factorial /= degree - k;
-    series = series * r + 1 / factorial;
+    unroll<N>([&](auto i) { series[i] = series[i] * x[i] + taylor[degree - 1 - k], pin(series[i]); });
   });
   using Bits = Vec<std::make_unsigned_t<Integer<T>>>;
-  return 1 / (1 + series * (Vec<T>)((Bits)rounded << mantissa));
+  unroll<N>([&](auto i) { x[i] = 1 / (1 + series[i] * (Vec<T>)((Bits)rounded[i] << mantissa)); });
 }
 
 // Lane i of the result is lane Pick::from(i) of `a` followed by `b`.

@@ -32,21 +32,21 @@ Taps<T> planar_taps(T* planes, Index c, Index width) {
   return {planes + c * plane_pitch(width) + kPlaneMargin, 3 * plane_pitch(width), 1, width};
 }
 
-// An activated row as a right operand: [panel of pixels, channel, pixel].
+// A run of activated pixels as a right operand: [panel of pixels, channel, pixel].
 template <class T>
-__attribute__((flatten)) void read_transposed(const Activation<T>& x, Index b, Index y, T* to) {
+__attribute__((flatten)) void read_transposed(const Activation<T>& x, Index b, const T* from, Index count,
+                                              T* to) {
   constexpr int L = kLanes<T>;
-  const Index C = x.channels(), width = x.width();
-  const T* from = x.stream(b, y * width, width);
-  for (Index first = 0; first < width; first += L) {
+  const Index C = x.channels();
+  for (Index first = 0; first < count; first += L) {
     T* panel = to + first / kPanel<T> * kPanel<T> * C + first % kPanel<T>;
     for (Index c = 0; c < C; c += L) {
       const auto value = x.activated(from, b, c);
       Vec<T> square[L];
-      if (first + L <= width) {
+      if (first + L <= count) {
         unroll<L>([&](auto i) { square[i] = value(first + i); });
       } else {
-        unroll<L>([&](auto i) { square[i] = value(std::min(first + i, width - 1)); });
+        unroll<L>([&](auto i) { square[i] = value(std::min(first + i, count - 1)); });
       }
       transpose<T>(square);
       unroll<L>([&](auto i) { store(panel + (c + i) * kPanel<T>, square[i]); });
@@ -54,32 +54,52 @@ __attribute__((flatten)) void read_transposed(const Activation<T>& x, Index b, I
   }
 }
 
+// rows(sample, y): all 27 taps of a row, as planes ordered [ky, kx, channel].
+template <class T>
+auto tap_rows(const Activation<T>& x, const T* packed) {
+  const Index C = x.channels(), width = x.width(), pitch = plane_pitch(width);
+  return cache_rows<T>(2, 27 * pitch,
+                       [=, &x, input = Buffer<T>(kRunPixels * C, false)](Index b, Index y, T* row) {
+                         for_runs(0, width, [&](Index first, Index count) {
+                           read_transposed<T>(x, b, x.stream(b, y * width + first, count), count, input);
+                           Product<T>(27, round_up(count, kLanes<T>), C)
+                               .add({packed, C, 1}, {input, kPanel<T>, kPanel<T> * C})
+                               .into({row + kPlaneMargin + first, pitch});
+                         });
+                         for (Index ky = 0; ky < 3; ++ky)
+                           for (Index c = 0; c < 3; ++c)
+                             planar_taps(row + 9 * ky * pitch, c, width).extend(1);
+                       });
+}
+
 // rows(image, m): row m of upsample.h's s for one view, upsampled along x, as three planes.
 template <class T>
 auto mixed_logit_rows(const Activation<T>& x, Index views, Index view, const T* packed) {
-  const Index C = x.channels(), width = x.width(), pitch = plane_pitch(width),
+  const Index height = x.height(), width = x.width(), pitch = plane_pitch(width),
               out_pitch = plane_pitch(2 * width);
-  auto inputs = cache_rows<T>(2, round_up(width, kPanel<T>) * C,
-                              [&x](Index b, Index y, T* row) { read_transposed(x, b, y, row); });
   return cache_rows<T>(
-      4, 3 * out_pitch,
-      [=, &x, inputs = std::move(inputs), planes = Buffer<T>(9 * pitch)](Index n, Index m, T* row) mutable {
-        Product<T> added(9, round_up(width, kLanes<T>), C), subtracted = added;
-        for_terms(m, x.height(), [&](Index ky, Index y, int sign) {
-          (sign > 0 ? added : subtracted)
-              .add({packed + 9 * ky * C, C, 1}, {inputs(n * views + view, y), kPanel<T>, kPanel<T> * C});
+      4, 3 * out_pitch, [=, taps_of = tap_rows(x, packed)](Index n, Index m, T* row) mutable {
+        const T* terms[3];  // a third is subtracted
+        Index count = 0;
+        for_terms(m, height, [&](Index ky, Index y, int) {
+          terms[count++] = taps_of(n * views + view, y) + 9 * ky * pitch;
         });
-        added.into({planes + kPlaneMargin, pitch});
-        if (subtracted.terms) subtracted.into({planes + kPlaneMargin, pitch, -1});
-        for (Index c = 0; c < 3; ++c) {
-          const Taps<T> taps = planar_taps<T>(planes, c, width);
-          taps.extend(1);
-          for (Index i = 0; i < width; i += kLanes<T>) {
-            const Vec<T> s1 = taps.odd(i), s2 = taps.even(i), s3 = taps.odd(i + 1);
-            store_interleaved(row + c * out_pitch + 2 * i, blur(taps.even(i - 1), s1, s2, s3),
-                              blur(s1, s2, s3, taps.even(i + 1)));
+        with_constant<3>(count, [&](auto count) __attribute__((flatten)) {
+          for (Index c = 0; c < 3; ++c) {
+            const auto total = [&](auto&& s) {
+              Vec<T> sum = s(planar_taps(terms[0], c, width));
+              if (count > 1) sum += s(planar_taps(terms[1], c, width));
+              return count > 2 ? sum - s(planar_taps(terms[2], c, width)) : sum;
+            };
+            const auto odd = [&](Index i) { return total([=](auto taps) { return taps.odd(i); }); };
+            const auto even = [&](Index i) { return total([=](auto taps) { return taps.even(i); }); };
+            for (Index i = 0; i < width; i += kLanes<T>) {
+              const Vec<T> s1 = odd(i), s2 = even(i), s3 = odd(i + 1);
+              store_interleaved(row + c * out_pitch + 2 * i, blur(even(i - 1), s1, s2, s3),
+                                blur(s1, s2, s3, even(i + 1)));
+            }
           }
-        }
+        });
       });
 }
 
@@ -87,10 +107,16 @@ auto mixed_logit_rows(const Activation<T>& x, Index views, Index view, const T* 
 inline Index tail_row(Index o, Index ky, Index kx) { return 9 * ky + 3 * kx + o; }
 
 template <class T>
-__attribute__((flatten)) void restore_row(const std::array<const T*, 4> mixed, Index offset, T bias, T t_min,
-                                          const T* image, T light, T gain, Index width, T* t, T* enhanced) {
-  for (Index x = 0; x < width; x += kLanes<T>)
-    store(t + x, at_least(sigmoid<T>(blur_at(mixed, offset + x) + bias), splat(t_min)));
+__attribute__((noinline, flatten)) void restore_row(const std::array<const T*, 4> mixed, Index offset, T bias,
+                                                    T t_min, const T* image, T light, T gain, Index width,
+                                                    T* t, T* enhanced) {
+  constexpr int L = kLanes<T>, together = std::min(4, 32 / L);  // within the planes' margin
+  for (Index x = 0; x < width; x += together * L) {
+    Vec<T> value[together];
+    unroll<together>([&](auto i) { value[i] = blur_at(mixed, offset + x + i * L); });
+    sigmoid<T>(value, bias);
+    unroll<together>([&](auto i) { store(t + x + i * L, at_least(value[i], splat(t_min))); });
+  }
   sweep<T>(width,
            [&](auto at) { store(enhanced + at.x, invert(at.load(image), load(t + at.x), light, gain)); });
 }

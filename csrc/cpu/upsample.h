@@ -76,10 +76,10 @@ struct Taps {
   }
 
   // s[2i+1] and s[2i+2], for the vector that starts `offset` values into each tap.
-  Vec<T> odd(Index i, Index offset = 0) const {
+  auto odd(Index i, Index offset = 0) const {
     return load((*this)(0, i - 1) + offset) + load((*this)(2, i) + offset);
   }
-  Vec<T> even(Index i, Index offset = 0) const { return load((*this)(1, i) + offset); }
+  auto even(Index i, Index offset = 0) const { return load((*this)(1, i) + offset); }
 };
 
 // The four rows of s that make output row y, or the transpose: the four rows of the output's
