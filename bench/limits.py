@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from unitfast import kernels
-from unitfast.kernels.stages import Activation
+from unitfast.kernels.stages import Activation, run_directly
 
 # Multiply-adds that one 640x640 image needs: forward, and for two views forward and backward.
 INFERENCE_PRODUCTS = 968e6
@@ -50,6 +50,8 @@ def watching_stages(watch):
     original = kernels.backend_for
 
     class Watched:
+        run = run_directly
+
         def __init__(self, device):
             self.backend = original(device)
 

@@ -25,7 +25,16 @@ struct TensorAccess {
   }
   py::object expected = py::module_::import("torch").attr(kDtypeName<T>);
   py::object dtype = name("dtype"), is_cpu = name("is_cpu"), shape = name("shape"), stride = name("stride"),
-             data_ptr = name("data_ptr");
+             data_ptr = name("data_ptr"), storage_offset = name("storage_offset");
+};
+
+// While one lives, this thread reads stand-ins for tensors. The address of one is its storage
+// offset: a slot, counted from 1, and a place in that slot.
+constexpr std::uintptr_t kSlotBytes = std::uintptr_t{1} << 44;
+struct StandIns {
+  static inline thread_local bool expected = false;
+  StandIns() { expected = true; }
+  ~StandIns() { expected = false; }
 };
 
 // No pointer is taken unless device, dtype and rank are right.
@@ -35,13 +44,18 @@ bool read_tensor(py::handle tensor, View<T, Rank>& view) {
   const TensorAccess<T>& access =
       storage.call_once_and_store_result([] { return TensorAccess<T>{}; }).get_stored();
   const auto get = [&](py::handle name) -> py::object { return tensor.attr(name); };
-  if (tensor.is_none() || !access.expected.is(get(access.dtype)) || get(access.is_cpu).ptr() != Py_True)
-    return false;
+  if (tensor.is_none() || !access.expected.is(get(access.dtype))) return false;
+  if (!StandIns::expected && get(access.is_cpu).ptr() != Py_True) return false;
   const py::tuple size = get(access.shape), stride = get(access.stride)();
   if (size.size() != Rank) return false;
   for (int axis = 0; axis < Rank; ++axis) {
     view.size[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(size.ptr(), axis));
     view.stride[axis] = PyLong_AsLongLong(PyTuple_GET_ITEM(stride.ptr(), axis));
+  }
+  if (StandIns::expected) {
+    const std::uintptr_t address = PyLong_AsLongLong(get(access.storage_offset)().ptr()) * sizeof(T);
+    view.data = reinterpret_cast<T*>(address);
+    return address >= kSlotBytes;
   }
   view.data = static_cast<T*>(PyLong_AsVoidPtr(get(access.data_ptr)().ptr()));
   return true;

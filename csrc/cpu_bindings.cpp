@@ -1,6 +1,5 @@
 // The CPU stages for one instruction set. Each set is a Python module of its own, so the
 // linker can never mix one's inline code into another.
-#include "casters.h"
 #include "cpu/depthwise.h"
 #include "cpu/depthwise_conv.h"
 #include "cpu/head.h"
@@ -8,14 +7,18 @@
 #include "cpu/predictor.h"
 #include "cpu/residual.h"
 #include "cpu/stem.h"
+#include "tape.h"
 
 namespace unitfast {
 
 // Overloads for float and double; the tensors' dtype picks one.
 template <class T>
-void bind_stages(py::module_& module) {
+void bind_stages(py::module_& module, const char* tape_name) {
+  py::class_<Tape<T>> tape(module, tape_name, py::module_local());
+  tape.def(py::init()).def("replay", &Tape<T>::replay, py::call_guard<py::gil_scoped_release>());
   const auto bind = [&](const char* name, auto stage) {
     module.def(name, stage, py::call_guard<py::gil_scoped_release>());
+    tape.def(name, [stage](Tape<T>& self, const py::args& arguments) { return self.add(stage, arguments); });
   };
   bind("background", background<T>);
   bind("background_backward", background_backward<T>);
@@ -60,8 +63,9 @@ std::vector<std::string> instruction_sets() {
 }  // namespace unitfast
 
 PYBIND11_MODULE(UNITFAST_MODULE, module) {
-  unitfast::bind_stages<float>(module);
-  unitfast::bind_stages<double>(module);
+  unitfast::bind_stages<float>(module, "FloatTape");
+  unitfast::bind_stages<double>(module, "DoubleTape");
   module.def("instruction_sets", unitfast::instruction_sets);
+  module.attr("slot_bytes") = unitfast::kSlotBytes;
   module.attr("vector_bytes") = unitfast::kVectorBytes;
 }

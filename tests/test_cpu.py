@@ -7,13 +7,13 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import assert_all_close, assert_same_bits, everything, pair
+from support import assert_all_close, assert_same_bits, everything, pair, relaid
 from test_operators import OPERATORS, compare, inputs_for, run
 
 import unitfast
 from unitfast import ops
 from unitfast.kernels import cpu
-from unitfast.ops import schedule
+from unitfast.kernels.stages import run_directly
 
 
 @pytest.fixture
@@ -66,14 +66,42 @@ def test_a_batch_split_into_passes(monkeypatch):
     assert_same_bits(everything(module, image), whole)
 
 
-def test_blocks_that_work_in_spent_memory(monkeypatch):
+def test_a_replay_matches_direct_calls(monkeypatch):
+    """Each case differs from the one before in one thing that a recording must not carry over."""
     module, _ = pair(dtype=torch.float32)
+    other, _ = pair(dtype=torch.float32)
     image = torch.rand(2, 3, 21, 30)
-    apart = everything(module, image)
-    monkeypatch.setattr(schedule, "_SMALLEST_TO_SHARE", 0)
-    assert_same_bits(everything(module, image), apart)
-    with torch.no_grad():
-        assert torch.equal(module(image), apart["enhanced"])
+
+    def results():
+        changed = deepcopy(other)
+        tied = changed.unit_backbone.layers[0]
+        tied.pw2.conv.weight = tied.pw1.conv.weight
+        yield everything(changed, image)
+        yield everything(module, image)
+        yield everything(module, image.flip(0))
+        yield everything(module, relaid(image, "channels_last"))
+        yield everything(module, (255 * image).byte())
+        yield everything(module, image, image_gradient=False)
+        for name, value in (("alpha", 0.5), ("t_min", 0.5), ("pad_value", image[0, 0, 0, 0].item())):
+            setattr(changed, name, value)
+            yield everything(changed, image)
+        yield everything(changed.to(memory_format=torch.channels_last), image)
+        yield everything(changed.double(), image)
+
+    replayed = list(results())
+    monkeypatch.setattr(cpu.CpuBackend, "run", run_directly)
+    for actual, expected in zip(replayed, results(), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def test_a_pass_is_recorded_once_and_reuses_its_scratch(monkeypatch):
+    module, recordings, record = unitfast.UnitModule().requires_grad_(False), [], cpu.tape.record
+    monkeypatch.setattr(cpu.tape, "record", lambda *key: recordings.append(record(*key)) or recordings[-1])
+    for _ in range(2):
+        module(torch.rand(3, 256, 256))
+    assert recordings[0] is recordings[1]
+    half_size = 128 * 128 * 32 * 4
+    assert recordings[0].scratch_bytes < 1.3 * half_size  # and one activation of a quarter of that
 
 
 @pytest.mark.parametrize("name", ["inversion", "losses"])

@@ -4,6 +4,7 @@ import itertools
 import mmap
 import re
 import subprocess
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ from test_operators import compare, inputs_for, run
 
 from unitfast import kernels, ops
 from unitfast.kernels import cpu, cuda
-from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Gradient
+from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Gradient, run_directly
 
 pytest.importorskip("unitfast.kernels.cuda._depthwise", reason="nvcc did not build the CUDA extension")
 
@@ -32,7 +33,7 @@ def host(monkeypatch):
     """The CUDA stages, inside the CPU back end. Buffers start as NaN, and there is no fallback."""
     stages = cuda.CudaDepthwise(tickets, fallback=None, on_host=True)
     backend = cpu.CpuBackend(cpu.instruction_sets()[0])
-    backend.empty = poisoned
+    backend.empty, backend.run = poisoned, partial(run_directly, backend)
     for name in STAGES:
         setattr(backend, name, getattr(stages, name))
     monkeypatch.setattr(kernels, "backend_for", lambda device: backend)

@@ -1,11 +1,14 @@
 """The comparison behind `unitfast check` and the first GPU call, with the CPU kernels in the GPU's place."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from unitfast import UnitModule, kernels, selfcheck
 from unitfast.cli import main
 from unitfast.kernels import cpu
+from unitfast.kernels.stages import run_directly
 
 CPU = torch.device("cpu")
 
@@ -19,6 +22,7 @@ def _unchecked(monkeypatch):
 @pytest.fixture
 def _broken_backward(monkeypatch):
     backend = cpu.CpuBackend("baseline")
+    backend.run = partial(run_directly, backend)
     correct = backend.head_backward
     backend.head_backward = lambda dz, weight, *rest: correct(dz, weight.flip(3), *rest)
     monkeypatch.setattr(kernels, "backend_for", lambda device: backend)

@@ -6,7 +6,7 @@ everything else is contiguous. "Exact" tensors are float32, or float64 for a flo
 Parameter gradients are exact, per sample and flat: [B, numel], with any row stride.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,6 +14,15 @@ from torch import Tensor
 
 STATISTICS = 5
 CORRECTIONS = 3
+
+Group = Sequence[Tensor | None]
+# work(backend, *groups, *settings) calls stages on the groups' tensors, on views of them and on what it
+# takes from `empty`. It looks at no value, so the layouts and the settings decide its calls.
+Work = Callable[..., None]
+
+
+def run_directly(backend: "Backend", work: Work, groups: Sequence[Group], *settings: Hashable) -> None:
+    work(backend, *groups, *settings)
 
 
 class Activation(NamedTuple):
@@ -64,6 +73,9 @@ class Backend(Protocol):
     name: str
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor: ...
+
+    def run(self, work: Work, groups: Sequence[Group], *settings: Hashable) -> None:
+        """Has the effect of `run_directly`."""
 
     def native_dtype(self, dtype: torch.dtype, exact: torch.dtype) -> torch.dtype:
         """The dtype in which the stages read and write a tensor that the user sees as `dtype`."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unitfast import checks
-from unitfast.kernels.stages import Cotangents, Scene
+from unitfast.kernels.stages import Backend, Cotangents, Scene
 from unitfast.ops.call import Call, check_batch, check_shapes
 from unitfast.ops.losses import batch_mean
 from unitfast.ops.parameters import Network, check_weights
@@ -17,11 +17,48 @@ from unitfast.reference import POOL_CELLS
 from unitfast.selfcheck import first_gpu_use
 
 
-def _product_shapes(image: Tensor, network: Network, views: int) -> list[tuple[int, ...]]:
+def _product_shapes(image: Tensor, channels: int, views: int) -> list[tuple[int, ...]]:
     """Of the fields of `Products`."""
     images = image.shape[0]
-    cells = (images, network.stem.gamma.shape[0], POOL_CELLS, POOL_CELLS)
+    cells = (images, channels, POOL_CELLS, POOL_CELLS)
     return [(images * views, *image.shape[1:]), (images, 3), cells, cells]
+
+
+def _schedule(
+    stages: Backend,
+    view: Sequence[Tensor],
+    products: Sequence[Tensor | None],
+    kept: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    alpha: float,
+    t_min: float,
+    pad_value: float | None,
+    precision: torch.dtype,
+    views: int,
+) -> Schedule:
+    image, light = view
+    made = Products(*products)
+    network, scene = (
+        Network.of(weights, made.pooled is not None),
+        Scene(image, light, alpha, t_min, pad_value),
+    )
+    return Schedule(stages, network, scene, views, precision, made, kept)
+
+
+def _forward_pass(stages: Backend, outputs: Sequence[Any], *rest: Any) -> None:
+    _schedule(stages, *rest).forward(*outputs)
+
+
+def _backward_pass(stages: Backend, cotangents: Sequence[Any], others: Sequence[Any], *rest: Any) -> None:
+    schedule = _schedule(stages, *rest)
+    survey, per_sample, dimage, dlight = others
+    weights, scene = rest[3], schedule.scene
+    gradients = per_sample.split_with_sizes([weight.numel() for weight in weights], 1)
+    schedule.backward(
+        Cotangents(*cotangents), Network.of(gradients, schedule.products.pooled is not None), dimage, dlight
+    )
+    if dimage is not None:
+        stages.background_backward(scene.image, scene.pad_value, survey, dlight, dimage)
 
 
 def _forward(
@@ -45,8 +82,8 @@ def _forward(
     if image.is_cuda and not fake:
         first_gpu_use(image.device, precision, save)
     check_batch(image)
-    check_weights(weights, cast_loss, views)
-    network = Network.of(call.weights(weights), cast_loss)
+    channels, blocks = check_weights(weights, cast_loss, views)
+    prepared, precision = call.weights(weights), call.native_dtype(precision)
     dtype = checks.enhanced_dtype(image, weights[0]) if out is None else out.dtype
     image, images = call.native(image), image.shape[0]
     enhanced, light, survey = (
@@ -57,26 +94,23 @@ def _forward(
     losses = call.empty(images, 5) if pixel_losses or cast_loss else None
     if losses is not None and pixel_losses != cast_loss:
         losses.zero_()
-    transmission, colour, cells, _ = _product_shapes(image, network, views)
+    transmission, colour, cells, _ = _product_shapes(image, channels, views)
     products = Products(
         call.empty(*transmission) if show or save else out_transmission,
         call.empty(*colour) if pixel_losses else None,
         call.empty(*cells) if cast_loss else None,
         call.empty(*cells, dtype=torch.int64) if cast_loss else None,
     )
-    shapes = kept_shapes(image, network, views) if save else []
+    shapes = kept_shapes(image, channels, blocks, views) if save else []
     kept = [call.empty(*shape, dtype=precision if len(shape) == 4 else None) for shape in shapes]
 
     for cut in call.passes(image):
-        scene = Scene(cut(image), cut(light), alpha, t_min, pad_value)
-        call.backend.background(scene.image, pad_value, scene.light, cut(survey))
+        call.backend.background(cut(image), pad_value, cut(light), cut(survey))
         if check_range:
             for _, lowest, highest in cut(survey).tolist():
                 checks.check_range(lowest, highest)
-        schedule = Schedule(
-            call, network, scene, views, precision, Products(*map(cut, products)), [*map(cut, kept)]
-        )
-        schedule.forward(cut(enhanced), cut(losses))
+        groups = [[*map(cut, group)] for group in ((enhanced, losses), (image, light), products, kept)]
+        call.backend.run(_forward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
     return call.returned(enhanced.to(dtype), losses, light, *products, survey, *kept)
 
 
@@ -100,8 +134,8 @@ def _backward(
 ) -> list[Tensor]:
     call = Call(image, *weights, denhanced, dlosses, dlight, dtransmission, *saved, fake=fake)
     check_batch(image)
-    check_weights(weights, cast_loss, views)
-    network = Network.of(call.weights(weights), cast_loss)
+    channels, blocks = check_weights(weights, cast_loss, views)
+    prepared, precision = call.weights(weights), call.native_dtype(precision)
     image, images = call.native(image), image.shape[0]
     light, transmission, colour, pooled, winners, survey, *kept = (tensor.contiguous() for tensor in saved)
     if dlosses is None and cast_loss:
@@ -109,7 +143,7 @@ def _backward(
     products = Products(
         transmission, colour if pixel_losses else None, *((pooled, winners) if cast_loss else (None, None))
     )
-    shapes = _product_shapes(image, network, views) + kept_shapes(image, network, views)
+    shapes = _product_shapes(image, channels, views) + kept_shapes(image, channels, blocks, views)
     check_shapes(
         denhanced=(denhanced, image.shape),
         dlosses=(dlosses, (images, 5)),
@@ -119,8 +153,7 @@ def _backward(
         survey=(survey, (images, 3)),
         **{f"saved_{i}": pair for i, pair in enumerate(zip([*products, *kept], shapes, strict=True))},
     )
-    sizes = [weight.numel() for weight in weights]
-    per_sample = call.empty(images * views, sum(sizes))
+    per_sample = call.empty(images * views, sum([weight.numel() for weight in weights]))
     dimage = call.empty(*image.shape) if need_image else None
     dlight = (
         torch.zeros_like(light) if dlight is None else dlight.clone(memory_format=torch.contiguous_format)
@@ -129,14 +162,9 @@ def _backward(
     cotangents = (call.native(denhanced), first_views, dlosses)
 
     for cut in call.passes(image):
-        scene = Scene(cut(image), cut(light), alpha, t_min, pad_value)
-        schedule = Schedule(
-            call, network, scene, views, precision, Products(*map(cut, products)), [*map(cut, kept)]
-        )
-        gradients = Network.of(cut(per_sample).split_with_sizes(sizes, 1), cast_loss)
-        schedule.backward(Cotangents(*map(cut, cotangents)), gradients, cut(dimage), cut(dlight))
-        if dimage is not None:
-            call.backend.background_backward(scene.image, pad_value, cut(survey), cut(dlight), cut(dimage))
+        batched = (cotangents, (survey, per_sample, dimage, dlight), (image, light), products, kept)
+        groups = [[*map(cut, group)] for group in batched]
+        call.backend.run(_backward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
     return call.returned(dimage, call.sum_samples(per_sample))
 
 

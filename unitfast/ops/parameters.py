@@ -93,7 +93,8 @@ def _shapes(
     return shapes + predictor * with_predictor
 
 
-def check_weights(weights: Sequence[Tensor], with_predictor: bool, views: int) -> None:
+def check_weights(weights: Sequence[Tensor], with_predictor: bool, views: int) -> tuple[int, int]:
+    """Returns the numbers of channels and of blocks."""
     blocks, spare = divmod(len(weights) - _STEMS - _HEAD - _PREDICTOR * with_predictor, _BLOCK)
     if views not in (1, 2):
         raise ValueError(f"the operator takes 1 or 2 views, got {views}")
@@ -107,3 +108,4 @@ def check_weights(weights: Sequence[Tensor], with_predictor: bool, views: int) -
     for index, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):
         if weight.shape != shape:
             raise ValueError(f"parameter {index} must have shape {shape}, got {tuple(weight.shape)}")
+    return weights[3].shape[0], blocks

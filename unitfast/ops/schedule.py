@@ -10,13 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Cotangents, Gradient, Scene
-from unitfast.ops.call import Call
+from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Backend, Cotangents, Gradient, Scene
 from unitfast.ops.parameters import Block, Layer, Network
-
-# From this size the blocks work in the first stem's spent output, which nearly halves the peak memory.
-# Below it, that would move rows between the cores' caches.
-_SMALLEST_TO_SHARE = 100 << 20
 
 
 class Products(NamedTuple):
@@ -32,11 +27,11 @@ def _size(image: Tensor, reduction: int) -> tuple[int, int]:
     return (image.shape[2] + reduction - 1) // reduction, (image.shape[3] + reduction - 1) // reduction
 
 
-def kept_shapes(image: Tensor, network: Network, views: int) -> list[tuple[int, ...]]:
+def kept_shapes(image: Tensor, channels: int, blocks: int, views: int) -> list[tuple[int, ...]]:
     """`raw` then `stats` for each kept activation, in the order they are made."""
-    samples, channels = image.shape[0] * views, network.stem.gamma.shape[0]
+    samples = image.shape[0] * views
     height, width = _size(image, 4)
-    sizes = [(height, width)] * (1 + 2 * len(network.blocks)) + [(2 * height, 2 * width)]
+    sizes = [(height, width)] * (1 + 2 * blocks) + [(2 * height, 2 * width)]
     return [
         shape for size in sizes for shape in ((samples, *size, channels), (samples, STATISTICS, channels))
     ]
@@ -47,7 +42,7 @@ class Schedule:
 
     def __init__(
         self,
-        call: Call,
+        stages: Backend,
         network: Network,
         scene: Scene,
         views: int,
@@ -55,19 +50,21 @@ class Schedule:
         products: Products,
         kept: Sequence[Tensor],
     ) -> None:
-        self.call, self.stages, self.network, self.scene = call, call.backend, network, scene
+        self.stages, self.network, self.scene = stages, network, scene
         self.samples, self.precision, self.kept = scene.image.shape[0] * views, precision, kept
         self.products = products
         self.size = _size(scene.image, 4)
-        self._spare: list[Tensor] = []  # memory for a block's passing activations
+
+    def _exact(self, *shape: int) -> Tensor:
+        return self.stages.empty(shape, self.scene.light.dtype, self.scene.light.device)
+
+    def _raw(self, *shape: int) -> Tensor:
+        return self.stages.empty(shape, self.precision, self.scene.light.device)
 
     def _fresh(self, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
         channels = layer.gamma.shape[0]
-        shape = (*(raw_shape or (self.samples, *self.size)), channels)
-        raw = self._spare.pop() if self._spare else self.call.empty(*shape, dtype=self.precision)
-        return Activation(
-            raw, self.call.empty(self.samples, STATISTICS, channels), layer.gamma, layer.beta, relu
-        )
+        raw = self._raw(*(raw_shape or (self.samples, *self.size)), channels)
+        return Activation(raw, self._exact(self.samples, STATISTICS, channels), layer.gamma, layer.beta, relu)
 
     def _kept(self, index: int, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
         if not self.kept:
@@ -102,7 +99,6 @@ class Schedule:
             self.stages.depthwise(first, [block.small.weight], [small])
         else:
             self.stages.depthwise(first, [block.large.weight, block.small.weight], [large, small])
-            self._spare.append(first.raw)  # only backward reads it again
         last = self._fresh(block.last, False)
         self.stages.pointwise(large, small, block.last.weight, last)
         return first, small, last
@@ -112,15 +108,9 @@ class Schedule:
         network, stages = self.network, self.stages
         transmission, colour, pooled, winners = self.products
         x = self._block_input(0)
-        first = self._run_image_stem()
-        stages.stem(first, network.stem.weight, x)
-        spare: Sequence[Tensor] = ()
-        if first.raw.nbytes >= _SMALLEST_TO_SHARE:
-            count = first.raw.numel() // x.raw.numel()
-            spare = first.raw.view(-1)[: count * x.raw.numel()].view(count, *x.raw.shape).unbind()
+        stages.stem(self._run_image_stem(), network.stem.weight, x)
         for index in range(len(network.blocks)):
-            x = self._run_block(index, x, spare)
-        del first, spare
+            x = self._run_block(index, x)
         if losses is not None and pooled is not None and winners is not None:
             stages.pool(x, pooled, winners)
             stages.predictor(
@@ -133,19 +123,16 @@ class Schedule:
             head, network.tail_weight, network.tail_bias, self.scene, enhanced, transmission, losses, colour
         )
 
-    def _run_block(self, index: int, x: Activation, spare: Sequence[Tensor]) -> Activation:
-        self._spare = [raw for raw in spare if raw is not x.raw]
+    def _run_block(self, index: int, x: Activation) -> Activation:
         last = self._run_branch(self.network.blocks[index], x, self._large(index), large_is_kept=False)[-1]
-        if index + 1 == len(self.network.blocks):  # the feature outlives that memory
-            self._spare = []
         out = self._block_input(index + 1)
         self.stages.residual(x, last, out)
         return out
 
     def _gradient(self, of: Activation, gradients: Layer, upstream: Tensor | None = None) -> Gradient:
         if upstream is None:
-            upstream = self.call.empty(self.samples, *of.raw.shape[1:], dtype=self.precision)
-        correction = self.call.empty(self.samples, CORRECTIONS, of.raw.shape[3])
+            upstream = self._raw(self.samples, *of.raw.shape[1:])
+        correction = self._exact(self.samples, CORRECTIONS, of.raw.shape[3])
         return Gradient(of, upstream, correction, gradients.gamma, gradients.beta)
 
     def backward(
@@ -157,7 +144,7 @@ class Schedule:
         assert transmission is not None
         dpooled = None
         if pooled is not None and cotangents.losses is not None:
-            dpooled = self.call.empty(*pooled.shape)
+            dpooled = self._exact(*pooled.shape)
             stages.predictor_backward(
                 cotangents.losses[:, 4],
                 pooled,

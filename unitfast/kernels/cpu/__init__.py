@@ -3,15 +3,15 @@
 import functools
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from unitfast.kernels.cpu import memory
-from unitfast.kernels.stages import Backend
+from unitfast.kernels.cpu import memory, tape
+from unitfast.kernels.stages import Backend, Group, Work
 
 # One 640x640 image's activations stay in a typical L3 from one stage to the next.
 _PIXELS_PER_PASS = 640 * 640
@@ -45,6 +45,18 @@ class CpuBackend:
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return memory.empty(shape, dtype)
+
+    def run(self, work: Work, groups: Sequence[Group], *settings: Hashable) -> None:
+        layouts = [
+            tuple([x if x is None else (x.dtype, x.shape, x.stride()) for x in group]) for group in groups
+        ]
+        recording = tape.record(self._stages, work, tuple(layouts), *settings)
+        shape = (recording.scratch_bytes // recording.dtype.itemsize,)
+        scratch = self.empty(shape, recording.dtype, memory.CPU)
+        start = scratch.data_ptr()
+        addresses = [x.data_ptr() for group in groups for x in group if x is not None]
+        addresses += [start + offset for offset in recording.scratch_offsets]
+        recording.tape.replay(torch.get_num_threads(), addresses)
 
     def native_dtype(self, dtype: torch.dtype, exact: torch.dtype) -> torch.dtype:
         return dtype if dtype == torch.uint8 else exact

@@ -13,7 +13,7 @@ from torch import Tensor
 _SMALLEST = 1 << 17
 _MOST_IDLE = 1 << 30
 _ALIGNMENT = 64
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
 # Idle blocks by log2 of their size. Pages past a tensor's end are never touched, so rounding up
@@ -37,7 +37,7 @@ def _release(order: int, block: np.ndarray) -> None:
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
-        return torch.empty(*shape, dtype=dtype, device=_CPU)
+        return torch.empty(*shape, dtype=dtype, device=CPU)
     order = (size - 1).bit_length()
     try:
         block = _idle[order].pop()

@@ -2,6 +2,7 @@
 
 import torch
 
+from unitfast.kernels.stages import run_directly
 from unitfast.kernels.triton import (
     background,
     depthwise,
@@ -33,6 +34,7 @@ class TritonBackend(Launcher):
             raise ValueError(f"the GPU kernels take images of up to 2**30 pixels, got {pixels}")
         return images
 
+    run = run_directly
     prepare_weights = weights.prepare_weights
     background_backward, background = background.background_backward, background.background
     image_stem, image_stem_backward = stem.image_stem, stem.image_stem_backward
