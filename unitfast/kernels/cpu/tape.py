@@ -17,6 +17,9 @@ from unitfast.kernels.stages import Work
 
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]]
 _ALIGNMENT = 64
+# A buffer this large lends its memory to smaller ones, which nearly halves the peak. Below that, only
+# buffers of one size share: each row then stays in the cache of the core that had it.
+_SMALLEST_TO_DIVIDE = 100 << 20
 
 
 class Recording(NamedTuple):
@@ -34,13 +37,13 @@ class _Scratch(NamedTuple):
 def _place(buffers: Sequence[_Scratch]) -> list[int]:
     """Offsets at which no two buffers that are in use together overlap: the largest first, each lowest."""
     offsets: dict[int, int] = {}
+    divide = max(buffer.size for buffer in buffers) >= _SMALLEST_TO_DIVIDE
     for index in sorted(range(len(buffers)), key=lambda index: -buffers[index].size):
-        size, steps = buffers[index]
-        offset = 0
-        for other in sorted(offsets, key=offsets.__getitem__):
-            together = buffers[other].steps[0] <= steps[-1] and steps[0] <= buffers[other].steps[-1]
-            if together and offsets[other] < offset + size:
-                offset = max(offset, offsets[other] + buffers[other].size)
+        (size, steps), offset = buffers[index], 0
+        for start, (other_size, other_steps) in sorted((at, buffers[other]) for other, at in offsets.items()):
+            apart = other_steps[-1] < steps[0] or steps[-1] < other_steps[0]
+            if start < offset + size and not (apart and (divide or size == other_size)):
+                offset = max(offset, start + other_size)
         offsets[index] = offset
     return [offsets[index] for index in range(len(buffers))]
 
