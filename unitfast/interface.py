@@ -24,8 +24,8 @@ Self = TypeVar("Self", bound="UnitInterface")
 
 class Outputs(NamedTuple):
     enhanced: Tensor
-    transmission: Tensor | None  # may be left out unless asked for
-    background: Tensor  # [N, 3, 1, 1]
+    transmission: Tensor | None  # this and the next may be left out unless asked for
+    background: Tensor | None  # [N, 3, 1, 1]
     losses: Losses  # unweighted, under the keys of `loss_weights`
 
 

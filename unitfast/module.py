@@ -115,4 +115,4 @@ class UnitModule(reference.UnitModule):
         values = (
             {} if out.losses is None else dict(zip(DEFAULT_LOSS_WEIGHTS, out.losses.unbind(), strict=True))
         )
-        return Outputs(out.enhanced, out.transmission, out.light[:, :, None, None], values)
+        return Outputs(out.enhanced, out.transmission, out.light[:, :, None, None] if show else None, values)

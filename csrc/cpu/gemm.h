@@ -144,16 +144,34 @@ void Product<T>::into(const Target<T>& target) const {
   }
 }
 
-// Weights as a right operand, each panel of columns contiguous.
+// The axis of a convolution's weight that becomes the columns.
+enum Axis { kOutputs, kInputs };
+
+// Weights as a right operand, each panel of columns contiguous. Every thread packs its own: that
+// is quicker than fetching one copy from another core's cache.
 template <class T>
 class Packed {
  public:
-  Packed(Index depth, Index columns)
-      : depth_(depth), panels_(ceil_div(columns, kPanel<T>)), data_(depth * panels_ * kPanel<T>) {}
-
-  T& operator()(Index k, std::uint64_t column) {
-    return data_[(column / kPanel<T> * depth_ + k) * kPanel<T> + column % kPanel<T>];
+  // row(channel of the other axis, ky, kx) places a row of the weight.
+  template <class F>
+  Packed(Index depth, const View<T, 4>& weight, Axis columns, F row, T scale = 1)
+      : depth_(depth),
+        panels_(ceil_div(weight.size[columns], kPanel<T>)),
+        data_(depth * panels_ * kPanel<T>, false) {
+    const Index count = weight.size[columns], step = weight.stride[columns];
+    for (Index column = 0; column < panels_ * kPanel<T>; column += kLanes<T>) {
+      T* panel = data_ + column / kPanel<T> * depth * kPanel<T> + column % kPanel<T>;
+      for (Index j = 0; j < weight.size[1 - columns]; ++j) {
+        for (Index ky = 0; ky < weight.size[2]; ++ky) {
+          for (Index kx = 0; kx < weight.size[3]; ++kx) {
+            const T* from = weight.at(0, 0, ky, kx) + j * weight.stride[1 - columns] + column * step;
+            store(panel + row(j, ky, kx) * kPanel<T>, scale * gather(from, step, count - column));
+          }
+        }
+      }
+    }
   }
+
   Right<T> from(Index k) const { return {data_ + k * kPanel<T>, kPanel<T>, depth_ * kPanel<T>}; }
   // Makes `count` rows from `to` the sums of those from `one` and from `other`.
   void set_sum(Index to, Index one, Index other, Index count) {

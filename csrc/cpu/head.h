@@ -158,10 +158,10 @@ __attribute__((flatten)) void blur_two_rows(const std::array<const T*, 5> rows, 
 template <class T>
 void head(int threads, Activation<T> x, View<T, 4> weight, Activation<T> out) {
   const Index C = x.channels(), width = out.width();
-  const PairedKernel<T> kernel(weight, kBlurScale);
   const Bands bands(x.batch(), x.height(), 2 * width);
   Partials<T> partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
+    const PairedKernel<T> kernel(weight, kBlurScale);
     Spreader<T> spreader(x, kernel);
     auto spread = cache_rows<T>(5, spreader.row_size(), std::ref(spreader));
     for (const Band band : share) {
@@ -204,13 +204,12 @@ void head_backward(int threads, Gradient<T> dz, View<T, 4> weight, View<T, 2> dw
   const Activation<T>& x = dx.of;
   const Index C = x.channels(), height = x.height(), width = x.width();
   const Index views = dpooled ? x.batch() / dpooled->size[0] : 1;
-  Packed<T> packed(9 * C, C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-    packed((3 * ky + kx) * C + o, i) = *weight.at(o, i, ky, kx) * T(kBlurScale);
-  });
   const Bands bands(x.batch(), height, width, kWeightBandPixels);
   Partials<T> weight_partials(bands, 9 * C * C), partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
+    const Packed<T> packed(
+        9 * C, weight, kInputs, [=](Index o, Index ky, Index kx) { return (3 * ky + kx) * C + o; },
+        kBlurScale);
     const Index padded_row = 2 * (width + kBlurMargin) * C;
     Buffer<T> zeros(padded_row), input(width * C), dinput(width * C);
     auto gradients = cache_rows<T>(4, padded_row, [&](Index b, Index y, T* row) {

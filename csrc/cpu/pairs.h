@@ -18,10 +18,10 @@ template <class T>
 class PairedKernel {
  public:
   PairedKernel(const View<T, 4>& weight, T scale = 1)
-      : inputs_(weight.size[1]), packed_(kTaps * kTaps * inputs_, weight.size[0]) {
-    for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-      packed_(at(ky, kx) + i, o) = *weight.at(o, i, ky, kx) * scale;
-    });
+      : inputs_(weight.size[1]),
+        packed_(
+            kTaps * kTaps * inputs_, weight, kOutputs,
+            [this](Index i, Index ky, Index kx) { return at(ky, kx) + i; }, scale) {
     for (Index ky = 0; ky < kOuterSum; ++ky)
       packed_.set_sum(at(ky, kOuterSum), at(ky, kBefore), at(ky, kAfter), inputs_);
     packed_.set_sum(at(kOuterSum, 0), at(kBefore, 0), at(kAfter, 0), kTaps * inputs_);

@@ -11,7 +11,7 @@
 namespace unitfast {
 
 // Bands that keep a partial weight gradient are larger, to keep those partials small.
-constexpr Index kBandPixels = 256, kWeightBandPixels = 1024, kMostBands = 256;
+constexpr Index kBandPixels = 96, kWeightBandPixels = 1024, kMostBands = 256;
 
 struct Band {
   Index index, image, first_row, end_row;

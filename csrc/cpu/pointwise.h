@@ -22,12 +22,11 @@ template <class T>
 void pointwise(int threads, Activation<T> x, std::optional<Activation<T>> other, View<T, 4> weight,
                Activation<T> out) {
   const Index C = x.channels(), width = x.width();
-  Packed<T> packed(C, C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index, Index) { packed(i, o) = *weight.at(o, i); });
   const Bands bands(x.batch(), x.height(), width);
   Partials<T> partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
-    Buffer<T> input(kRunPixels * C);
+    const Packed<T> packed(C, weight, kOutputs, [](Index i, Index, Index) { return i; });
+    Buffer<T> input(kRunPixels * C, false);
     for (const Band band : share) {
       T* moments = partials.start(band);
       for_runs(band.first_row * width, band.end_row * width, [&](Index first, Index count) {
@@ -46,11 +45,10 @@ void pointwise_backward(int threads, Gradient<T> dz, View<T, 4> weight, View<T, 
                         Optional<T, 4> shortcut, Gradient<T> dx, std::optional<Gradient<T>> dother) {
   const Activation<T>& x = dx.of;
   const Index C = x.channels(), width = x.width();
-  Packed<T> packed(C, C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index, Index) { packed(o, i) = *weight.at(o, i); });
   const Bands bands(x.batch(), x.height(), width, kWeightBandPixels);
   Partials<T> weight_partials(bands, C * C), partials(bands, 2 * C), other_partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
+    const Packed<T> packed(C, weight, kInputs, [](Index o, Index, Index) { return o; });
     Buffer<T> input(kRunPixels * C), gradient(kRunPixels * C), dinput(kRunPixels * C);
     for (const Band band : share) {
       const Index b = band.image;

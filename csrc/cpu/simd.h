@@ -44,6 +44,16 @@ inline Vec<T> load(const T* from) {
   return *reinterpret_cast<const typename VectorOf<T>::unaligned*>(from);
 }
 
+template <class T, int... I>
+inline Vec<T> gather(const T* from, Index step, Index count, std::integer_sequence<int, I...>) {
+  return count >= kLanes<T> ? Vec<T>{from[I * step]...} : Vec<T>{(I < count ? from[I * step] : 0)...};
+}
+// Lanes from `count` on are zero.
+template <class T>
+inline Vec<T> gather(const T* from, Index step, Index count = kLanes<T>) {
+  return gather(from, step, count, std::make_integer_sequence<int, kLanes<T>>{});
+}
+
 template <class T>
 inline void store(T* to, Vec<T> value) {
   *reinterpret_cast<typename VectorOf<T>::unaligned*>(to) = value;

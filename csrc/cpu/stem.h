@@ -48,13 +48,10 @@ template <class T, class MakeReader>
 Partials<T> strided_conv(int threads, StemInput in, MakeReader make_reader, const View<T, 4>& weight,
                          const View<T, 4>& out) {
   const Index width = out.size[2], C = out.size[3];
-  Packed<T> packed(3 * in.window(), C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-    packed(in.place(i, ky, kx), o) = *weight.at(o, i, ky, kx);
-  });
   const Bands bands(out.size[0], out.size[1], width);
   Partials<T> partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
+    const Packed<T> packed(3 * in.window(), weight, kOutputs, [&](auto... at) { return in.place(at...); });
     auto read = make_reader();
     auto rows = cache_rows<T>(3, in.padded_width() * in.channels,
                               [&](Index b, Index y, T* row) { in.read_padded(read, b, y, row); });
@@ -81,13 +78,11 @@ void strided_conv_backward(int threads, const Bands& bands, StemInput in, MakeRe
                            bool need_input, Write write) {
   const Index C = weight.size[0], height = ceil_div(in.height, 2), width = ceil_div(in.width, 2);
   const Index step = round_up(in.channels, kLanes<T>);
-  // Even padded columns take taps 2 and 0 of two neighbouring outputs; odd ones take tap 1.
-  Packed<T> packed(9 * C, step);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-    packed((3 * ky + (kx + 1) % 3) * C + o, i) = *weight.at(o, i, ky, kx);
-  });
   Partials<T> partials(bands, 3 * in.window() * C);
   parallel(threads, bands, [&](Share share) {
+    // Even padded columns take taps 2 and 0 of two neighbouring outputs; odd ones take tap 1.
+    const Packed<T> packed(9 * C, weight, kInputs,
+                           [=](Index o, Index ky, Index kx) { return (3 * ky + (kx + 1) % 3) * C + o; });
     auto read = make_reader();
     auto gradients =
         cache_rows<T>(2, (width + 2) * C, [&](Index b, Index y, T* row) { read_gradient(b, y, row + C); });
@@ -145,10 +140,10 @@ void read_tiles(const RowSource<T>& source, Index tiles, T* row) {
 template <class T>
 void stem(int threads, Activation<T> x, View<T, 4> weight, Activation<T> out) {
   const Index in = x.channels(), C = out.channels(), width = out.width(), tiles = ceil_div(width, 2);
-  const PairedKernel<T> kernel(weight);
   const Bands bands(out.batch(), ceil_div(out.height(), 2), 2 * width);
   Partials<T> partials(bands, 2 * C);
   parallel(threads, bands, [&](Share share) {
+    const PairedKernel<T> kernel(weight);
     const Buffer<T> one(5 * tiles * in, false), two(5 * tiles * in, false);
     const Buffer<T> shared_centres(tiles * C, false), shared(width * C, false), centres(tiles * C, false);
     // Pixel `first` and on of each tile, in `one` under kernel row ky and in `two` under the next.

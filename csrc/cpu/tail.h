@@ -159,16 +159,16 @@ void tail(int threads, Activation<T> x, View<T, 4> weight, View<T, 1> bias, Scen
           Optional<T, 2> colour) {
   const Index images = scene.image.batch(), height = scene.image.height(), width = scene.image.width();
   const Index views = x.batch() / images, C = x.channels(), pitch = plane_pitch(2 * x.width());
-  Buffer<T> packed(27 * C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-    packed[tail_row(o, ky, kx) * C + i] = *weight.at(o, i, ky, kx) * T(kBlurScale);
-  });
   // A restored row is planes [view, channel, (t, J)].
   const auto t_at = [=](Index view, Index c) { return 2 * (3 * view + c) * pitch; };
   const auto enhanced_at = [=](Index view, Index c) { return t_at(view, c) + pitch; };
   const Bands bands(images, height, width, kImageBandPixels);
   Partials<T> partials(bands, kLossSums);
   parallel(threads, bands, [&](Share share) {
+    Buffer<T> packed(27 * C);
+    for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
+      packed[tail_row(o, ky, kx) * C + i] = *weight.at(o, i, ky, kx) * T(kBlurScale);
+    });
     const ColourRows<T> image_rows(scene.image);
     std::array<const T*, 3> image{};  // of the latest restored row
     const Buffer<T> clamped(enhanced.bytes ? 3 * pitch : 0);

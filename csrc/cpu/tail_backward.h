@@ -154,16 +154,13 @@ void tail_backward(int threads, Cotangents<T> cotangents, Scene<T> scene, View<T
   const Index images = scene.image.batch(), image_height = scene.image.height(), views = x.batch() / images;
   const Index C = x.channels(), height = x.height(), width = x.width();
   const Index pitch = plane_pitch(width), full_pitch = plane_pitch(2 * width);
-  Packed<T> packed(27, C);
-  for_each_weight(weight, [&](Index, Index o, Index i, Index ky, Index kx) {
-    packed(tail_row(o, ky, kx), i) = *weight.at(o, i, ky, kx) * T(kBlurScale);
-  });
   // A band takes both views of its rows; its weight and norm sums are kept per view.
   const Bands bands(images, height, width, kWeightBandPixels),
       view_bands(x.batch(), height, width, kWeightBandPixels);
   Partials<T> weight_partials(view_bands, 27 * C), norm_partials(view_bands, 2 * C),
       row_partials(bands, Logits::kSums);
   parallel(threads, bands, [&](Share share) {
+    const Packed<T> packed(27, weight, kInputs, tail_row, kBlurScale);
     const Logits logits(scene, transmission, colour, cotangents, full_pitch);
     Buffer<T> zeros(logits.row_size()), unzipped(2 * pitch), dproducts(27 * views * pitch);
     Buffer<T> input(kRunPixels * C), dinput(kRunPixels * C);

@@ -40,7 +40,8 @@ struct Planes {
   // Tells the lookahead that row y is in use. Other layouts are one stream, which hardware follows.
   void stream(Index n, Index y) const {
     if (bytes || values.stride[3] != 1) return;
-    for (Index c = 0; c < values.size[1]; ++c) lookahead().stream(values.at(n, c, y), width());
+    Lookahead& ahead = lookahead();
+    for (Index c = 0; c < values.size[1]; ++c) ahead.stream(values.at(n, c, y), width());
   }
 
   // One row, contiguous: in place where possible, otherwise gathered into `scratch`.

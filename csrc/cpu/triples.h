@@ -43,11 +43,8 @@ struct TripleKernel {
         for (Index kx = 0; kx < size; ++kx) {
           const auto row = [&](Index dy) {
             const Index ky = size / 2 + kTriple * (segment - reach) + dy;
-            Vec<T> tap{};
-            if (ky >= 0 && ky < size)
-              unroll<kLanes<T>>(
-                  [&](auto lane) { tap[int(lane)] = *weight.at(v * kLanes<T> + lane, 0, ky, kx); });
-            return tap;
+            return ky >= 0 && ky < size ? gather(weight.at(v * kLanes<T>, 0, ky, kx), weight.stride[0])
+                                        : Vec<T>{};
           };
           const auto points = transform_kernel(row(-1), row(0), row(1));
           for (Index p = 0; p < kPoints; ++p) at(v, p)[segment * size + kx] = points[p];
@@ -130,14 +127,15 @@ void depthwise_in_triples(int threads, const Activation<T>& x, const std::vector
   constexpr int L = kLanes<T>, N = kWindowOutputs;
   const Index C = x.channels(), width = x.width(), height = x.height();
   const Bands bands(x.batch(), ceil_div(height, kTriple), kTriple * width);
-  std::vector<TripleKernel<T>> kernels;
   std::vector<Partials<T>> partials;
-  for (const auto& weight : weights) kernels.emplace_back(weight), partials.emplace_back(bands, 2 * C);
-  const Index radius = kernels[0].size / 2, reach = kernels[0].reach;
+  for (size_t branch = 0; branch < weights.size(); ++branch) partials.emplace_back(bands, 2 * C);
+  const Index radius = weights[0].size[2] / 2;
   // An odd number of cache lines spreads the strips over all of L1's sets.
   const Index pitch = (ceil_div((width + 2 * radius + N) * kVectorBytes, 64) | 1) * 64 / kVectorBytes;
   const Index in_whole_tiles = std::min((width + N / 2 - 1) / N * N, width);
   parallel(threads, bands, [&](Share share) {
+    const std::vector<TripleKernel<T>> kernels(weights.begin(), weights.end());
+    const Index reach = kernels[0].reach;
     auto groups =
         cache_rows<Vec<T>>(2 * reach + 1, C / L * kPoints * pitch, [&](Index b, Index key, Vec<T>* strips) {
           read_group(x, b, kTriple * (key - reach), radius, pitch, strips);

@@ -214,7 +214,8 @@ class Backend(Protocol):
         self, dout: Tensor, x: Tensor, weight: Tensor, dx: Tensor | None, dweight: Tensor | None
     ) -> None: ...
 
-    def inversion(self, image: Tensor, transmission: Tensor, light: Tensor, enhanced: Tensor) -> None: ...
+    def inversion(self, image: Tensor, transmission: Tensor, light: Tensor, enhanced: Tensor) -> None:
+        """Writes `light` too."""
 
     def inversion_backward(
         self,

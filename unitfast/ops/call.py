@@ -1,7 +1,7 @@
 """Gives an operator call its back end, dtypes and memory, and checks its shapes."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -47,7 +47,7 @@ class Call:
 
     def returned(self, *tensors: Tensor | None) -> list[Tensor]:
         """Operators cannot return None, so an empty tensor stands for it."""
-        return [self.empty(0) if tensor is None else tensor for tensor in tensors]
+        return [self._like.new_empty(0, dtype=self.exact) if tensor is None else tensor for tensor in tensors]
 
     def sum_samples(self, per_sample: Tensor) -> Tensor:
         """Adds up the rows of [B, P]. On a CPU, torch.sum's order depends on the thread count."""
@@ -58,21 +58,31 @@ class Call:
     def has_work(self, batch: Tensor) -> bool:
         return not self.fake and batch.shape[0] > 0
 
-    def passes(self, image: Tensor) -> Iterator[Callable[[Any], Any]]:
+    def passes(self, image: Tensor) -> Sequence[Callable[[Any], Any]]:
         """Splits the batch. Each item cuts its images out of a tensor with N or B rows, or None."""
         if not self.has_work(image):
-            return
-        images = image.shape[0]
-        step = self.backend.images_per_pass(images, image.shape[2] * image.shape[3])
-        for first in range(0, images, step):
+            return ()
+        images, _, height, width = image.shape
+        step = self.backend.images_per_pass(images, height * width)
+        if step >= images:
+            return (_whole,)
+        return [functools.partial(_cut, images, first, first + step) for first in range(0, images, step)]
 
-            def cut(tensor: Any, first: int = first) -> Any:
-                if tensor is None or step >= images:
-                    return tensor
-                views = len(tensor) // images
-                return tensor[first * views : (first + step) * views]
 
-            yield cut
+def _whole(tensor: Any) -> Any:
+    return tensor
+
+
+def _cut(images: int, first: int, end: int, tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    views = len(tensor) // images
+    return tensor[first * views : end * views]
+
+
+def as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Tensor.to` takes microseconds even when it has nothing to do."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def check_batch(image: Tensor) -> None:
@@ -81,8 +91,8 @@ def check_batch(image: Tensor) -> None:
         raise ValueError(f"the registered operators take [N, 3, H, W], got {tuple(image.shape)}")
 
 
-def check_shapes(**expected: tuple[Tensor | None, Sequence[int]]) -> None:
+def check_shapes(**expected: tuple[Tensor | None, tuple[int, ...]]) -> None:
     """The stages trust their shapes, so every tensor from outside passes here first."""
     for name, (tensor, shape) in expected.items():
-        if tensor is not None and tensor.shape != tuple(shape):
+        if tensor is not None and tensor.shape != shape:
             raise ValueError(f"{name} must have shape {tuple(shape)}, got {tuple(tensor.shape)}")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from unitfast import kernels, reference
 from unitfast.checks import FLOAT_DTYPES
-from unitfast.ops.call import Call, check_shapes
+from unitfast.ops.call import Call, as_dtype, check_shapes
 from unitfast.ops.registry import Operator, needed_only
 
 
@@ -36,7 +36,7 @@ def _forward(fake: bool, x: Tensor, weight: Tensor) -> Tensor:
     out = _empty_like(call, x)
     if call.has_work(x):
         call.backend.depthwise_conv(call.native(x), call.weights([weight])[0], out)
-    return out.to(x.dtype)
+    return as_dtype(out, x.dtype)
 
 
 def _backward(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unitfast import checks, kernels, reference
-from unitfast.ops.call import Call, check_batch, check_shapes
+from unitfast.ops.call import Call, as_dtype, check_batch, check_shapes
 from unitfast.ops.registry import Operator, needed_only
 
 
@@ -17,11 +17,10 @@ def _forward(fake: bool, image: Tensor, transmission: Tensor) -> tuple[Tensor, T
     dtype = torch.promote_types(image.dtype, transmission.dtype)
     image, transmission = call.native(image), call.native(transmission)
     enhanced = call.empty(*image.shape, dtype=dtype)
-    light, survey = call.empty(image.shape[0], 3), call.empty(image.shape[0], 3)
+    light = call.empty(image.shape[0], 3)
     for cut in call.passes(image):
-        call.backend.background(cut(image), None, cut(light), cut(survey))
         call.backend.inversion(cut(image), cut(transmission), cut(light), cut(enhanced))
-    return enhanced.to(dtype), light
+    return as_dtype(enhanced, dtype), light
 
 
 def _backward(
@@ -40,7 +39,7 @@ def _backward(
         transmission=(transmission, image.shape),
         light=(light, (image.shape[0], 3)),
     )
-    denhanced, image, transmission = map(call.native, (denhanced, image, transmission))
+    denhanced, image, transmission = call.native(denhanced), call.native(image), call.native(transmission)
     dimage = call.empty(*image.shape, dtype=image.dtype) if need_image else None
     dtransmission = call.empty(*image.shape, dtype=transmission.dtype) if need_transmission else None
     for cut in call.passes(image):
@@ -59,16 +58,29 @@ _backward_op = Operator(
 
 
 def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
     ctx.save_for_backward(*inputs, output[1])
 
 
-def _differentiate(ctx: Any, denhanced: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, denhanced: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if denhanced is None:
+        return None, None
     gradients = _backward_op(denhanced, *ctx.saved_tensors, *ctx.needs_input_grad)
     return needed_only(ctx, gradients)
 
 
 _forward_op.differentiate(_save, _differentiate)
+
+
+def _broadcast(transmission: Tensor, image: Tensor) -> Tensor:
+    sizes = zip(reversed(transmission.shape), reversed(image.shape), strict=False)
+    if transmission.ndim > image.ndim or any(size != 1 and size != full for size, full in sizes):
+        raise ValueError(
+            f"transmission of shape {tuple(transmission.shape)} "
+            f"does not broadcast to the image's {tuple(image.shape)}"
+        )
+    return transmission.expand_as(image)
 
 
 def koschmieder_inverse(image: Tensor, transmission: Tensor) -> Tensor:
@@ -80,19 +92,13 @@ def koschmieder_inverse(image: Tensor, transmission: Tensor) -> Tensor:
     checks.check_image(image)
     if not transmission.is_floating_point():
         raise ValueError(f"transmission must be floating point, not {transmission.dtype}")
-    sizes = zip(reversed(transmission.shape), reversed(image.shape), strict=False)
-    if transmission.ndim > image.ndim or any(size != 1 and size != full for size, full in sizes):
-        raise ValueError(
-            f"transmission of shape {tuple(transmission.shape)} "
-            f"does not broadcast to the image's {tuple(image.shape)}"
-        )
+    if transmission.shape != image.shape:
+        transmission = _broadcast(transmission, image)
     if image.ndim == 3:
-        return koschmieder_inverse(image[None], transmission).squeeze(0)
+        return koschmieder_inverse(image[None], transmission[None]).squeeze(0)
     if not kernels.supports(image.device):
         dtype = torch.promote_types(image.dtype, transmission.dtype)
         return reference.koschmieder_inverse(
             checks.as_float(image, checks.exact_dtype(image, transmission)), transmission
         ).to(dtype)
-    if transmission.shape != image.shape:
-        transmission = transmission.expand_as(image)
     return _forward_op(image, transmission)[0]

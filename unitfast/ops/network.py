@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from unitfast import checks
-from unitfast.kernels.stages import Backend, Cotangents, Scene
-from unitfast.ops.call import Call, check_batch, check_shapes
+from unitfast.ops.call import Call, as_dtype, check_batch, check_shapes
 from unitfast.ops.losses import batch_mean
-from unitfast.ops.parameters import Network, check_weights
+from unitfast.ops.parameters import check_weights
 from unitfast.ops.registry import Operator
-from unitfast.ops.schedule import Products, Schedule, kept_shapes
+from unitfast.ops.schedule import Products, backward_pass, forward_pass, kept_shapes
 from unitfast.reference import POOL_CELLS
 from unitfast.selfcheck import first_gpu_use
 
@@ -22,43 +21,6 @@ def _product_shapes(image: Tensor, channels: int, views: int) -> list[tuple[int,
     images = image.shape[0]
     cells = (images, channels, POOL_CELLS, POOL_CELLS)
     return [(images * views, *image.shape[1:]), (images, 3), cells, cells]
-
-
-def _schedule(
-    stages: Backend,
-    view: Sequence[Tensor],
-    products: Sequence[Tensor | None],
-    kept: Sequence[Tensor],
-    weights: Sequence[Tensor],
-    alpha: float,
-    t_min: float,
-    pad_value: float | None,
-    precision: torch.dtype,
-    views: int,
-) -> Schedule:
-    image, light = view
-    made = Products(*products)
-    network, scene = (
-        Network.of(weights, made.pooled is not None),
-        Scene(image, light, alpha, t_min, pad_value),
-    )
-    return Schedule(stages, network, scene, views, precision, made, kept)
-
-
-def _forward_pass(stages: Backend, outputs: Sequence[Any], *rest: Any) -> None:
-    _schedule(stages, *rest).forward(*outputs)
-
-
-def _backward_pass(stages: Backend, cotangents: Sequence[Any], others: Sequence[Any], *rest: Any) -> None:
-    schedule = _schedule(stages, *rest)
-    survey, per_sample, dimage, dlight = others
-    weights, scene = rest[3], schedule.scene
-    gradients = per_sample.split_with_sizes([weight.numel() for weight in weights], 1)
-    schedule.backward(
-        Cotangents(*cotangents), Network.of(gradients, schedule.products.pooled is not None), dimage, dlight
-    )
-    if dimage is not None:
-        stages.background_backward(scene.image, scene.pad_value, survey, dlight, dimage)
 
 
 def _forward(
@@ -110,8 +72,8 @@ def _forward(
             for _, lowest, highest in cut(survey).tolist():
                 checks.check_range(lowest, highest)
         groups = [[*map(cut, group)] for group in ((enhanced, losses), (image, light), products, kept)]
-        call.backend.run(_forward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
-    return call.returned(enhanced.to(dtype), losses, light, *products, survey, *kept)
+        call.backend.run(forward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
+    return call.returned(as_dtype(enhanced, dtype), losses, light, *products, survey, *kept)
 
 
 def _backward(
@@ -164,7 +126,7 @@ def _backward(
     for cut in call.passes(image):
         batched = (cotangents, (survey, per_sample, dimage, dlight), (image, light), products, kept)
         groups = [[*map(cut, group)] for group in batched]
-        call.backend.run(_backward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
+        call.backend.run(backward_pass, [*groups, prepared], alpha, t_min, pad_value, precision, views)
     return call.returned(dimage, call.sum_samples(per_sample))
 
 

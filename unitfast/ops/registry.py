@@ -12,6 +12,7 @@ _USUAL_KEYS = sum(
     torch._C.DispatchKeySet(key).raw_repr()
     for key in (torch._C.DispatchKey.BackendSelect, torch._C.DispatchKey.ADInplaceOrView)
 )
+_PLAIN = {type(None), bool, int, float, torch.dtype}
 
 
 def _flatten(items: Iterable[Any]) -> list[Any]:
@@ -44,6 +45,7 @@ class Operator:
 
     def __init__(self, schema: str, run: Callable[..., Any]) -> None:
         self._name, self._run = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag]), run
+        self._takes_lists = "[] " in schema
         self._registered = getattr(torch.ops.unitfast, self._name).default
         _library.impl(self._name, lambda *arguments: run(False, *arguments), "CompositeExplicitAutograd")
         torch.library.register_fake(self._registered, lambda *arguments: run(True, *arguments), lib=_library)
@@ -75,16 +77,15 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._registered(*arguments)
-        flat = _flatten(arguments)
-        tensors = [item for item in flat if isinstance(item, Tensor)]
+        flat = _flatten(arguments) if self._takes_lists else arguments
+        tensors = [item for item in flat if type(item) not in _PLAIN]
         if _needs_dispatcher(tensors):
             return self._registered(*arguments)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return self._function.apply(*flat, arguments)
         return self._run(False, *arguments)
 
 
 def needed_only(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    return tuple(
-        gradient if need else None for gradient, need in zip(gradients, ctx.needs_input_grad, strict=True)
-    )
+    needs = ctx.needs_input_grad
+    return tuple([gradient if need else None for gradient, need in zip(gradients, needs, strict=True)])

@@ -5,12 +5,21 @@ depthwise convolution and sum, and the head's. Backward makes the others again.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from unitfast.kernels.stages import CORRECTIONS, STATISTICS, Activation, Backend, Cotangents, Gradient, Scene
+from unitfast.kernels.stages import (
+    CORRECTIONS,
+    STATISTICS,
+    Activation,
+    Backend,
+    Cotangents,
+    Gradient,
+    Group,
+    Scene,
+)
 from unitfast.ops.parameters import Block, Layer, Network
 
 
@@ -43,17 +52,21 @@ class Schedule:
     def __init__(
         self,
         stages: Backend,
-        network: Network,
-        scene: Scene,
-        views: int,
-        precision: torch.dtype,
-        products: Products,
+        inputs: Sequence[Tensor],
+        products: Group,
         kept: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        alpha: float,
+        t_min: float,
+        pad_value: float | None,
+        precision: torch.dtype,
+        views: int,
     ) -> None:
-        self.stages, self.network, self.scene = stages, network, scene
-        self.samples, self.precision, self.kept = scene.image.shape[0] * views, precision, kept
-        self.products = products
-        self.size = _size(scene.image, 4)
+        image, light = inputs
+        self.stages, self.products, self.kept, self.precision = stages, Products(*products), kept, precision
+        self.scene = Scene(image, light, alpha, t_min, pad_value)
+        self.weights, self.network = weights, Network.of(weights, self.products.pooled is not None)
+        self.samples, self.size = image.shape[0] * views, _size(image, 4)
 
     def _exact(self, *shape: int) -> Tensor:
         return self.stages.empty(shape, self.scene.light.dtype, self.scene.light.device)
@@ -136,12 +149,19 @@ class Schedule:
         return Gradient(of, upstream, correction, gradients.gamma, gradients.beta)
 
     def backward(
-        self, cotangents: Cotangents, gradients: Network, dimage: Tensor | None, dlight: Tensor
+        self,
+        cotangents: Cotangents,
+        survey: Tensor,
+        per_sample: Tensor,
+        dimage: Tensor | None,
+        dlight: Tensor,
     ) -> None:
-        """Writes `gradients` and `dimage`, and adds to `dlight`."""
+        """Writes `dimage` and the weights' gradients, [B, P], and adds to `dlight`."""
         network, stages, scene = self.network, self.stages, self.scene
         transmission, colour, pooled, winners = self.products
         assert transmission is not None
+        sizes = [weight.numel() for weight in self.weights]
+        gradients = Network.of(per_sample.split_with_sizes(sizes, 1), pooled is not None)
         dpooled = None
         if pooled is not None and cotangents.losses is not None:
             dpooled = self._exact(*pooled.shape)
@@ -188,6 +208,8 @@ class Schedule:
             dimage,
             dlight,
         )
+        if dimage is not None:
+            stages.background_backward(scene.image, scene.pad_value, survey, dlight, dimage)
 
     def _block_backward(self, index: int, dsum: Gradient, gradients: Network) -> Gradient:
         stages, block, dblock = self.stages, self.network.blocks[index], gradients.blocks[index]
@@ -209,3 +231,11 @@ class Schedule:
         dx = self._gradient(x, gradients.blocks[index - 1].norm if index else gradients.stem, dlarge.upstream)
         stages.pointwise_backward(dfirst, block.first.weight, dblock.first.weight, dlast.upstream, dx, None)
         return dx
+
+
+def forward_pass(stages: Backend, outputs: Sequence[Any], *schedule: Any) -> None:
+    Schedule(stages, *schedule).forward(*outputs)
+
+
+def backward_pass(stages: Backend, cotangents: Group, others: Sequence[Any], *schedule: Any) -> None:
+    Schedule(stages, *schedule).backward(Cotangents(*cotangents), *others)

@@ -43,8 +43,7 @@ class CpuBackend:
         setattr(self, name, lambda *arguments: stage(torch.get_num_threads(), *arguments))
         return getattr(self, name)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        return memory.empty(shape, dtype)
+    empty = staticmethod(memory.empty)
 
     def run(self, work: Work, groups: Sequence[Group], *settings: Hashable) -> None:
         layouts = [

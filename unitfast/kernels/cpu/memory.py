@@ -34,10 +34,10 @@ def _release(order: int, block: np.ndarray) -> None:
     _idle[order].append(block)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     size = math.prod(shape) * dtype.itemsize
     if size < _SMALLEST:
-        return torch.empty(*shape, dtype=dtype, device=CPU)
+        return torch.empty(*shape, dtype=dtype, device=device)
     order = (size - 1).bit_length()
     try:
         block = _idle[order].pop()

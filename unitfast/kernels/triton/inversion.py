@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from unitfast.kernels.triton import pixels
-from unitfast.kernels.triton.background import pixel_grid
+from unitfast.kernels.triton.background import background, pixel_grid
 from unitfast.kernels.triton.launch import Launcher, Planes, Size, Stride, kernel, planes
 from unitfast.kernels.triton.pixels import PIXEL_TILE
 from unitfast.kernels.triton.tiles import is_last, publish, sample_index, tile_pixels, totals
@@ -90,6 +90,7 @@ def inversion_bwd(
 
 
 def inversion(run: Launcher, image: Tensor, transmission: Tensor, light: Tensor, enhanced: Tensor) -> None:
+    background(run, image, None, light, run.scratch(light, *light.shape))
     arguments = (*planes(image), *planes(transmission), light, enhanced, *image.shape[2:])
     run.launch(inversion_fwd, pixel_grid(image), *arguments, P=PIXEL_TILE)
 
