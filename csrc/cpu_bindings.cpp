@@ -39,6 +39,7 @@ void bind_stages(py::module_& module, const char* tape_name) {
   bind("head_backward", head_backward<T>);
   bind("tail", tail<T>);
   bind("tail_backward", tail_backward<T>);
+  bind("sum_samples", sum_samples<T>);
   bind("depthwise_conv", depthwise_conv<T>);
   bind("depthwise_conv_backward", depthwise_conv_backward<T>);
   bind("inversion", inversion<T>);

@@ -7,7 +7,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from support import assert_all_close, assert_same_bits, everything, pair, relaid
+from support import assert_all_close, assert_same_bits, error, everything, pair, relaid
 from test_operators import OPERATORS, compare, inputs_for, run
 
 import unitfast
@@ -94,14 +94,30 @@ def test_a_replay_matches_direct_calls(monkeypatch):
         assert_same_bits(actual, expected)
 
 
-def test_a_pass_is_recorded_once_and_reuses_its_scratch(monkeypatch):
-    module, recordings, record = unitfast.UnitModule().requires_grad_(False), [], cpu.tape.record
-    monkeypatch.setattr(cpu.tape, "record", lambda *key: recordings.append(record(*key)) or recordings[-1])
+@pytest.fixture
+def recordings(monkeypatch):
+    """Each pass's recording, from an empty cache."""
+    seen, record = [], cpu.tape.record
+    monkeypatch.setattr(cpu.tape, "record", lambda *key: seen.append(record(*key)) or seen[-1])
+    record.cache_clear()
+    yield seen
+    record.cache_clear()
+
+
+def test_a_pass_is_recorded_once(recordings):
     for _ in range(2):
-        module(torch.rand(3, 256, 256))
-    assert recordings[0] is recordings[1]
-    half_size = 128 * 128 * 32 * 4
-    assert recordings[0].scratch_bytes < 1.3 * half_size  # and one activation of a quarter of that
+        everything(pair()[0], torch.rand(1, 3, 21, 30))
+    assert [*map(id, recordings[:2])] == [*map(id, recordings[2:])]
+
+
+def test_small_buffers_lie_in_spent_large_ones(recordings, monkeypatch):
+    module, reference = pair()
+    image = torch.rand(1, 3, 128, 128, dtype=torch.float64)
+    monkeypatch.setattr(cpu.tape, "_SMALLEST_TO_DIVIDE", 0)
+    with torch.no_grad():
+        assert error(module(image), reference(image)) < 1e-9
+    assert recordings[0].scratch_bytes < 1.3 * 64 * 64 * 32 * 8  # the first stem's output and the second's
+    assert_all_close(everything(module, image), everything(reference, image))
 
 
 @pytest.mark.parametrize("name", ["inversion", "losses"])

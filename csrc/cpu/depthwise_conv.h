@@ -21,38 +21,43 @@ __attribute__((flatten)) void move_strip(const View<T, 4>& tensor, Index b, Inde
   };
   Index x = 0;
   if (channel_step == 1 && lanes == L) {
+    if (c == 0) lookahead().stream(row, width * pixel_step);
     for (; x < width; ++x) move(row + x * pixel_step, strip[x]);
-  } else if (pixel_step == 1) {
-    for (; x + L <= width; x += L) {
+  } else if (pixel_step == 1 && width >= L) {
+    for (; x < width; x += L) {
+      const Index at = std::min(x, width - L);  // the last square overlaps the one before
       Vec<T> square[L];
-      unroll<L>([&](auto i) { square[i] = Write ? strip[x + i] : Vec<T>{}; });
+      unroll<L>([&](auto i) { square[i] = Write ? strip[at + i] : Vec<T>{}; });
       if (Write) transpose<T>(square);
       unroll<L>([&](auto i) {
-        if (i < lanes) move(row + i * channel_step + x, square[i]);
+        if (i < lanes) move(row + i * channel_step + at, square[i]);
       });
       if (Write) continue;
       transpose<T>(square);
-      unroll<L>([&](auto i) { strip[x + i] = square[i]; });
+      unroll<L>([&](auto i) { strip[at + i] = square[i]; });
     }
   }
   for (; x < width; ++x) {
-    if (!Write) strip[x] = Vec<T>{};
-    for (Index lane = 0; lane < lanes; ++lane) {
-      T& value = row[x * pixel_step + lane * channel_step];
-      if constexpr (Write) {
-        value = strip[x][lane];
-      } else {
-        strip[x][lane] = value;
-      }
+    T* pixel = row + x * pixel_step;
+    if constexpr (Write) {
+      unroll<L>([&, value = strip[x]](auto lane) {
+        if (lane < lanes) pixel[lane * channel_step] = value[int(lane)];
+      });
+    } else {
+      strip[x] = gather(pixel, channel_step, lanes);
     }
   }
 }
 
-// Planar tensors go a vector of channels at a time, which keeps the rows in L1. Channels-last
-// ones take whole cache lines.
+// Planar tensors go a vector of channels at a time, which keeps the rows in L1, unless they are too
+// narrow to be worth a row's upkeep. Channels-last ones go whole pixels at a time, if they fit in L2.
 template <class T>
 Depthwise<T> plain_depthwise(const View<T, 4>& x, const View<T, 4>& weight, bool flip) {
-  return {x.size[0], x.size[2], x.size[3], x.stride[1] == 1 ? 32 : kLanes<T>, {weight}, flip};
+  constexpr Index some = 32, most_values = 1 << 16;
+  const auto [batch, channels, height, width] = x.size;
+  Index group = width <= 32 ? some : kLanes<T>;
+  if (x.stride[1] == 1) group = channels * width * weight.size[2] <= most_values ? channels : some;
+  return {batch, height, width, group, {weight}, flip};
 }
 
 template <class T>

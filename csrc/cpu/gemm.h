@@ -123,23 +123,21 @@ void Product<T>::into(const Target<T>& target) const {
   constexpr Index block = 8 * kTileRows;  // left rows that stay in L1 across the panels
   Lookahead& ahead = lookahead();
   for (Index first = 0, end; first < rows; first = end) {
-    end = rows - first < block + kTileRows ? rows : first + block;
-    // A short tile cannot hide the multiply-add's latency, so the last two share the remainder.
-    const Index whole =
-        (end - first) % kTileRows ? std::max(end - (end - first) % kTileRows - kTileRows, first) : end;
-    const Index middle = end - whole > kTileRows ? (whole + end) / 2 : whole;
+    end = rows - first < block + block / 2 ? rows : first + block;
+    // A short tile cannot hide the multiply-add's latency, so the tiles differ by one row at most.
+    const unsigned count = end - first, tiles = ceil_div(count, kTileRows), low = count / tiles;
+    const Index middle = first + count % tiles * (low + 1);
     for (Index column = 0; column < columns; column += kPanel<T>) {
-      const auto tiles = [&](Index from, Index to) {
+      const auto run = [&](Index from, Index to, Index height) {
         with_constant<kTileVectors>(std::min(columns - column, kPanel<T>) / kLanes<T>, [&](auto vectors) {
-          with_constant<kTileRows>(std::min<Index>(to - from, kTileRows), [&](auto count) {
-            product_tiles<T, decltype(count)::value, decltype(vectors)::value>(*this, target, from, to,
-                                                                               column, ahead);
+          with_constant<kTileRows>(height, [&](auto height) {
+            product_tiles<T, decltype(height)::value, decltype(vectors)::value>(*this, target, from, to,
+                                                                                column, ahead);
           });
         });
       };
-      tiles(first, whole);
-      tiles(whole, middle);
-      tiles(middle, end);
+      if (middle > first) run(first, middle, low + 1);
+      run(middle, end, low);
     }
   }
 }

@@ -103,4 +103,16 @@ class Partials {
   Buffer<T> sums_;
 };
 
+template <class T>
+void sum_samples(int threads, View<T, 2> per_sample, View<T, 1> total) {
+  const auto [samples, size] = per_sample.size;
+  const Index worth_a_thread = 1 << 17;
+  parallel_range(samples * size > worth_a_thread ? threads : 1, size,
+                 [&, samples = samples](Index first, Index end) {
+                   std::copy(per_sample.data + first, per_sample.data + end, total.data + first);
+                   for (Index b = 1; b < samples; ++b)
+                     for (Index i = first; i < end; ++i) total.data[i] += per_sample.at(b)[i];
+                 });
+}
+
 }  // namespace unitfast

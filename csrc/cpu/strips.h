@@ -65,6 +65,17 @@ __attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, c
   Vec<T> sums[N];
   unroll<N>([&](auto j) { sums[j] = Vec<T>{}; });
   Fetcher fetch = lookahead().take(width / 3, 3 * N);
+  if constexpr (N <= 4) {  // too few sums to hide the multiply-add's latency, so keep three sets
+    Vec<T> second[N], third[N];
+    unroll<N>([&](auto j) { second[j] = third[j] = Vec<T>{}; });
+    for (; width >= 3; width -= 3, input += 3, gradient += 3) {
+      fetch();
+      slide<N, 1>(sums, input, gradient);
+      slide<N, 1>(second, input + 1, gradient + 1);
+      slide<N, 1>(third, input + 2, gradient + 2);
+    }
+    unroll<N>([&](auto j) { sums[j] += second[j] + third[j]; });
+  }
   correlate(sums, input, gradient, width, fetch);
   unroll<N>([&](auto j) { add_to(out + j * kLanes<T>, sums[j]); });
 }
@@ -96,11 +107,12 @@ struct Depthwise {
     for (const auto& weight : weights) {
       const Index size = weight.size[2];
       radius = std::max(radius, size / 2);
-      Vec<T>* taps = packed.emplace_back(vectors * size * size);
-      for_each_weight(weight, [&](Index, Index c, Index, Index ky, Index kx) {
-        taps[(c / kLanes<T> * size + ky) * size + (flip ? size - 1 - kx : kx)][c % kLanes<T>] =
-            *weight.at(c, 0, ky, kx);
-      });
+      Vec<T>* taps = packed.emplace_back(vectors * size * size, false);
+      for (Index c = 0; c < weight.size[0]; c += kLanes<T>)
+        for (Index ky = 0; ky < size; ++ky)
+          for (Index kx = 0; kx < size; ++kx)
+            *taps++ =
+                gather(weight.at(c, 0, ky, flip ? size - 1 - kx : kx), weight.stride[0], weight.size[0] - c);
     }
   }
 

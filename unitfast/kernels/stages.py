@@ -205,6 +205,9 @@ class Backend(Protocol):
     ) -> None:
         """Writes the exact `dimage`, and adds to `dlight`."""
 
+    def sum_samples(self, per_sample: Tensor, total: Tensor) -> None:
+        """From [B, P] to [P], in an order that depends on the shapes alone."""
+
     # The public operators' stages, on plain [N, C, H, W] tensors.
 
     def depthwise_conv(self, x: Tensor, weight: Tensor, out: Tensor) -> None:

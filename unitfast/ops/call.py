@@ -50,10 +50,12 @@ class Call:
         return [self._like.new_empty(0, dtype=self.exact) if tensor is None else tensor for tensor in tensors]
 
     def sum_samples(self, per_sample: Tensor) -> Tensor:
-        """Adds up the rows of [B, P]. On a CPU, torch.sum's order depends on the thread count."""
-        if per_sample.is_cpu and self.has_work(per_sample):
-            return functools.reduce(torch.add, per_sample.unbind())
-        return per_sample.sum(0)
+        """Adds up the rows of [B, P]."""
+        if not self.has_work(per_sample):
+            return per_sample.sum(0)
+        total = self.empty(per_sample.shape[1])
+        self.backend.sum_samples(per_sample, total)
+        return total
 
     def has_work(self, batch: Tensor) -> bool:
         return not self.fake and batch.shape[0] > 0

@@ -105,7 +105,7 @@ def check_weights(weights: Sequence[Tensor], with_predictor: bool, views: int) -
         )
     kernels = tuple(int(weights[_STEMS + _BLOCK * block + 3].shape[-1]) for block in range(blocks))
     shapes = _shapes(int(weights[0].shape[0]), int(weights[3].shape[0]), kernels, with_predictor)
-    for index, (weight, shape) in enumerate(zip(weights, shapes, strict=True)):
-        if weight.shape != shape:
-            raise ValueError(f"parameter {index} must have shape {shape}, got {tuple(weight.shape)}")
+    if (given := [weight.shape for weight in weights]) != shapes:
+        index = next(index for index, shape in enumerate(shapes) if given[index] != shape)
+        raise ValueError(f"parameter {index} must have shape {shapes[index]}, got {tuple(given[index])}")
     return weights[3].shape[0], blocks

@@ -74,10 +74,15 @@ class Schedule:
     def _raw(self, *shape: int) -> Tensor:
         return self.stages.empty(shape, self.precision, self.scene.light.device)
 
+    def _over(self, raw: Tensor, layer: Layer, relu: bool) -> Activation:
+        return Activation(
+            raw, self._exact(self.samples, STATISTICS, raw.shape[3]), layer.gamma, layer.beta, relu
+        )
+
     def _fresh(self, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
-        channels = layer.gamma.shape[0]
-        raw = self._raw(*(raw_shape or (self.samples, *self.size)), channels)
-        return Activation(raw, self._exact(self.samples, STATISTICS, channels), layer.gamma, layer.beta, relu)
+        return self._over(
+            self._raw(*(raw_shape or (self.samples, *self.size)), layer.gamma.shape[0]), layer, relu
+        )
 
     def _kept(self, index: int, layer: Layer, relu: bool, raw_shape: Sequence[int] = ()) -> Activation:
         if not self.kept:
@@ -137,8 +142,9 @@ class Schedule:
         )
 
     def _run_block(self, index: int, x: Activation) -> Activation:
-        last = self._run_branch(self.network.blocks[index], x, self._large(index), large_is_kept=False)[-1]
-        out = self._block_input(index + 1)
+        block = self.network.blocks[index]
+        last = self._run_branch(block, x, self._large(index), large_is_kept=False)[-1]
+        out = self._block_input(index + 1) if self.kept else self._over(last.raw, block.norm, False)
         self.stages.residual(x, last, out)
         return out
 

@@ -1,6 +1,7 @@
 """The GPU back end: every stage in Triton."""
 
 import torch
+from torch import Tensor
 
 from unitfast.kernels.stages import run_directly
 from unitfast.kernels.triton import (
@@ -33,6 +34,9 @@ class TritonBackend(Launcher):
         if pixels > _MOST_PIXELS:
             raise ValueError(f"the GPU kernels take images of up to 2**30 pixels, got {pixels}")
         return images
+
+    def sum_samples(self, per_sample: Tensor, total: Tensor) -> None:
+        torch.sum(per_sample, 0, out=total)
 
     run = run_directly
     prepare_weights = weights.prepare_weights
