@@ -8,6 +8,7 @@ import json
 import os
 import platform
 import time
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -77,6 +78,7 @@ def take_turns(record):
     return run
 
 
+@cache
 def machine():
     from cpuinfo import get_cpu_info
 
@@ -90,16 +92,24 @@ def machine():
     } | {name: installed[name] for name in PACKAGES if name in installed}
 
 
+def stored_figures(path):
+    return json.loads(path.read_text()) if path.exists() else {"machine": machine(), "figures": {}}
+
+
+def pytest_sessionstart(session):
+    if (path := session.config.getoption("--figures")) and stored_figures(path)["machine"] != machine():
+        raise pytest.UsageError(
+            f"{path} is from another machine or other versions: give --figures a new file"
+        )
+
+
 def pytest_terminal_summary(terminalreporter, config):
     for groups in FIGURES.values():
         for group, figures in groups.items():
             if "ours" in figures:
                 terminalreporter.write_line(" | ".join([group, *comparison(figures).values()]))
     if path := config.getoption("--figures"):
-        here = machine()
-        stored = json.loads(path.read_text()) if path.exists() else {"machine": here, "figures": {}}
-        if stored["machine"] != here:
-            raise pytest.UsageError(f"{path} is from another machine or other versions")
+        stored = stored_figures(path)
         for section, groups in FIGURES.items():
             stored["figures"].setdefault(section, {}).update(groups)
         path.write_text(json.dumps(stored, indent=1) + "\n")

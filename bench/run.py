@@ -13,13 +13,15 @@ import report
 BENCH = Path(__file__).resolve().parent
 # glibc then keeps freed memory. Otherwise page faults double stock PyTorch's time.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17000000000"}
-# Each part is (pytest's arguments, extra environment).
+PYTEST = [sys.executable, "-m", "pytest"]
+# Each part is (its command, extra environment).
 PARTS = {
-    name: ([f"test_{name}.py"], WARM_ALLOCATOR)
+    name: ([*PYTEST, f"bench/test_{name}.py"], WARM_ALLOCATOR)
     for name in ("module", "operators", "stages", "shapes", "detectors", "pictures", "deployment")
 } | {
-    "allocator": (["test_shapes.py::test_module", "-k", "everyday"], {}),
-    "commands": (["test_commands.py"], {}),
+    "mmdet": ([".ci/mmdet", "bench/test_mmdet.py"], WARM_ALLOCATOR),
+    "allocator": ([*PYTEST, "bench/test_shapes.py::test_module", "-k", "everyday"], {}),
+    "commands": ([*PYTEST, "bench/test_commands.py"], {}),
 }
 
 
@@ -33,17 +35,13 @@ def main():
         parser.error(f"no such part: {', '.join(unknown)}")
     if not arguments.parts:
         arguments.figures.unlink(missing_ok=True)
-    pytest = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "--benchmark-quiet",
-        f"--figures={arguments.figures.resolve()}",
-    ]
+    options = ["-q", "--benchmark-quiet", f"--figures={arguments.figures.resolve()}"]
+    path = {"PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])}  # for .ci/mmdet
     for part in arguments.parts or PARTS:
-        selection, environment = PARTS[part]
-        subprocess.run([*pytest, *selection], cwd=BENCH, env=os.environ | environment, check=True)
+        command, environment = PARTS[part]
+        subprocess.run(
+            [*command, *options], cwd=BENCH.parent, env=os.environ | path | environment, check=True
+        )
     stored = json.loads(arguments.figures.read_text())
     for section, groups in stored["figures"].items():
         print(section, report.table(groups), "", sep="\n\n")

@@ -19,7 +19,7 @@ from workloads import (
 pytestmark = pytest.mark.parametrize("variant", ["ours", *EAGER_FORMS])
 
 EVERYDAY = [(1, 128, 128), (1, 333, 517), (4, 640, 640), (1, 1080, 1920)]  # also run on the default allocator
-SIZES = [(1, 64, 64), (32, 64, 64), (1, 131, 157), (8, 256, 256), (1, 2160, 3840)]
+SIZES = [(1, 64, 64), (32, 64, 64), (1, 131, 157), (32, 128, 128), (8, 256, 256), (1, 2160, 3840)]
 MOST_TRAINED_PIXELS = 2.1e6  # the reference saves 12 GB for a 4K frame
 SETTINGS = {
     "16 channels": {"stem_channels": (16, 16)},
@@ -67,6 +67,7 @@ def test_pixel_operators(measure, variant, step, shape):
         ((1, 32, 16, 16), 9),
         ((1, 32, 32, 32), 3),
         ((8, 256, 20, 20), 3),
+        ((8, 512, 7, 7), 3),
         ((2, 3, 333, 517), 3),
         ((2, 20, 99, 77), 5),
         ((4, 64, 80, 80), 13),
