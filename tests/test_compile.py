@@ -6,6 +6,7 @@ from support import assert_all_close, assert_same_bits, everything, pair
 from test_operators import OPERATORS, inputs_for
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import unitfast
 from unitfast import ops
 
 
@@ -113,3 +114,10 @@ def test_a_lazily_negated_tensor():
     x, weight = torch.randn(1, 3, 6, 7, dtype=torch.complex64).conj().imag, torch.rand(3, 1, 3, 3)
     assert x.is_neg()
     assert torch.equal(ops.depthwise_conv(x, weight), ops.depthwise_conv(x.resolve_neg(), weight))
+
+
+def test_a_gradient_that_has_no_memory():
+    """The derivative of sgn is a lazy zero."""
+    module, image = unitfast.UnitModule(), torch.rand(1, 3, 9, 9, requires_grad=True)
+    (module(image).sgn().sum() + ops.depthwise_conv(image, torch.rand(3, 1, 3, 3)).sgn().sum()).backward()
+    assert not image.grad.any()

@@ -29,6 +29,7 @@ def _needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
         or torch.overrides.has_torch_function(tensors)
         or not {*map(type, tensors)} <= {Tensor, nn.Parameter}
         or any(map(Tensor.is_neg, tensors))
+        or any(map(Tensor._is_zerotensor, tensors))  # has no memory; sgn gives it as a gradient
     )
 
 
@@ -45,7 +46,7 @@ class Operator:
 
     def __init__(self, schema: str, run: Callable[..., Any]) -> None:
         self._name, self._run = _library.define(schema, tags=[torch.Tag.pt2_compliant_tag]), run
-        self._takes_lists = "[] " in schema
+        self._has_lists = schema.endswith("[]")  # autograd sees no tensor inside a list
         self._registered = getattr(torch.ops.unitfast, self._name).default
         _library.impl(self._name, lambda *arguments: run(False, *arguments), "CompositeExplicitAutograd")
         torch.library.register_fake(self._registered, lambda *arguments: run(True, *arguments), lib=_library)
@@ -56,33 +57,36 @@ class Operator:
         """Takes the `setup_context` and `backward` of `torch.library.register_autograd`."""
         torch.library.register_autograd(self._registered, backward, setup_context=save, lib=_library)
 
-        def forward(ctx: Any, *flat: Any) -> Any:
-            output = self._run(False, *flat[-1])
-            save(ctx, flat[-1], output)
-            ctx.returns_list = isinstance(output, list)
-            return tuple(output) if ctx.returns_list else output
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            output = self._run(False, *arguments)
+            save(ctx, arguments, output)
+            return output
+
+        def flat_forward(ctx: Any, *flat: Any) -> Any:
+            return tuple(forward(ctx, *flat[-1]))
 
         def flat_backward(ctx: Any, *gradients: Tensor | None) -> tuple[Any, ...]:
             needs = ctx.needs_input_grad
             ctx.needs_input_grad = needs[:-1]  # the last input is not the operator's
             try:
-                results = backward(ctx, gradients) if ctx.returns_list else backward(ctx, *gradients)
+                results = backward(ctx, gradients)
             finally:
                 ctx.needs_input_grad = needs  # a retained graph comes here again
             return (*_flatten(results), None)
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(flat_backward)}
+        pair = (flat_forward, flat_backward) if self._has_lists else (forward, backward)
+        methods = {"forward": staticmethod(pair[0]), "backward": staticmethod(pair[1])}
         self._function: Any = type(self._name, (torch.autograd.Function,), methods)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._registered(*arguments)
-        flat = _flatten(arguments) if self._takes_lists else arguments
+        flat = _flatten(arguments) if self._has_lists else arguments
         tensors = [item for item in flat if type(item) not in _PLAIN]
         if _needs_dispatcher(tensors):
             return self._registered(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return self._function.apply(*flat, arguments)
+            return self._function.apply(*flat, arguments) if self._has_lists else self._function.apply(*flat)
         return self._run(False, *arguments)
 
 

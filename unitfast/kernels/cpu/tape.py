@@ -4,6 +4,7 @@ The recording runs on stand-ins: meta tensors whose storage offset names a slot 
 A replay gives each slot an address. All of a pass's own tensors lie in one buffer.
 """
 
+import bisect
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +16,8 @@ from torch import Tensor
 
 from unitfast.kernels.stages import Work
 
-Layout = tuple[torch.dtype, Sequence[int], Sequence[int]]
+Shape = tuple[int, ...]
+Layout = tuple[torch.dtype, Shape, Shape]  # with the strides last
 _ALIGNMENT = 64
 # A buffer this large lends its memory to smaller ones, which nearly halves the peak. Below that, only
 # buffers of one size share: each row then stays in the cache of the core that had it.
@@ -36,32 +38,44 @@ class _Scratch(NamedTuple):
 
 def _place(buffers: Sequence[_Scratch]) -> list[int]:
     """Offsets at which no two buffers that are in use together overlap: the largest first, each lowest."""
-    offsets: dict[int, int] = {}
-    divide = max(buffer.size for buffer in buffers) >= _SMALLEST_TO_DIVIDE
-    for index in sorted(range(len(buffers)), key=lambda index: -buffers[index].size):
-        (size, steps), offset = buffers[index], 0
-        for start, (other_size, other_steps) in sorted((at, buffers[other]) for other, at in offsets.items()):
+    offsets = [0] * len(buffers)
+    placed: list[tuple[int, _Scratch]] = []
+    divide = max(buffers).size >= _SMALLEST_TO_DIVIDE
+    for index, buffer in sorted(enumerate(buffers), key=lambda item: -item[1].size):
+        (size, steps), offset = buffer, 0
+        for start, (other_size, other_steps) in placed:
             apart = other_steps[-1] < steps[0] or steps[-1] < other_steps[0]
-            if start < offset + size and not (apart and (divide or size == other_size)):
-                offset = max(offset, start + other_size)
+            if not (apart and (divide or size == other_size)) and start - size < offset < start + other_size:
+                offset = start + other_size
         offsets[index] = offset
-    return [offsets[index] for index in range(len(buffers))]
+        bisect.insort(placed, (offset, buffer))
+    return offsets
+
+
+@functools.lru_cache(1024)  # those of the weights serve every image size
+def _stand_in(address: int, dtype: torch.dtype, shape: Shape, stride: Shape | None = None) -> Tensor:
+    if stride is None:
+        stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    everything = torch.empty_strided([(1 << 62) // dtype.itemsize], [1], dtype=dtype, device="meta")
+    return everything.as_strided(shape, stride, address // dtype.itemsize)
 
 
 class _Recorder:
+    """Stands for the back end."""
+
     def __init__(self, extension: ModuleType, dtype: torch.dtype) -> None:
         self.tape = extension.DoubleTape() if dtype == torch.float64 else extension.FloatTape()
-        self.scratch: dict[int, _Scratch] = {}
+        self.scratch: dict[int, _Scratch] = {}  # by slot
         self._slot_bytes, self._slots, self._steps = extension.slot_bytes, 0, 0
 
-    def stand_in(self, dtype: torch.dtype, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    def stand_in(self, *layout: Any) -> Tensor:
         self._slots += 1
-        return _all_memory(dtype).as_strided(shape, stride, self._slots * self._slot_bytes // dtype.itemsize)
+        return _stand_in(self._slots * self._slot_bytes, *layout)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    def empty(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         self.scratch[self._slots] = _Scratch(size + -size % _ALIGNMENT, [])
-        return self.stand_in(dtype, shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        return self.stand_in(dtype, shape)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def add(*arguments: Any) -> None:
@@ -72,24 +86,16 @@ class _Recorder:
         return add
 
 
-@functools.cache
-def _all_memory(dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided([(1 << 62) // dtype.itemsize], [1], dtype=dtype, device="meta")
-
-
 @functools.lru_cache(256)
 def record(
     extension: ModuleType, work: Work, groups: Sequence[Sequence[Layout | None]], *settings: Hashable
 ) -> Recording:
     """The slots are the groups' tensors, then the scratch."""
-    single = all(layout is None or layout[0] != torch.float64 for group in groups for layout in group)
-    dtype = torch.float32 if single else torch.float64
-    recorder: Any = _Recorder(extension, dtype)
-    work(
-        recorder,
-        *([layout and recorder.stand_in(*layout) for layout in group] for group in groups),
-        *settings,
-    )
+    dtypes = {layout[0] for group in groups for layout in group if layout}
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    recorder = _Recorder(extension, dtype)
+    stand_ins = [[layout and recorder.stand_in(*layout) for layout in group] for group in groups]
+    work(recorder, *stand_ins, *settings)
     buffers = list(recorder.scratch.values())
     offsets = _place(buffers)
     size = max(offset + buffer.size for offset, buffer in zip(offsets, buffers, strict=True))
