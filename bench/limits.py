@@ -7,9 +7,11 @@ import torch
 from unitfast import kernels
 from unitfast.kernels.stages import Activation, run_directly
 
-# Multiply-adds that one 640x640 image needs: forward, and for two views forward and backward.
-INFERENCE_PRODUCTS = 968e6
-TRAINING_PRODUCTS = 5.5 * INFERENCE_PRODUCTS
+# Multiply-adds that the kernels spend on one 640x640 image: forward, and for two views forward and backward.
+INFERENCE_PRODUCTS = 758e6
+TRAINING_PRODUCTS = 4642e6
+# What Winograd's forms leave of a stage's direct count.
+SHARES = {"stem": 25 / 36, "head": 25 / 36, "depthwise": 5 / 9, "depthwise_backward": 5 / 9}
 
 
 def convolution_of(products):
@@ -41,7 +43,8 @@ def stage_products(name, arguments):
     """A convolution's weights, at the lower of its two resolutions. Backward makes two gradients."""
     weights = sum(weight.numel() for weight in _found(torch.nn.Parameter, arguments) if weight.ndim == 4)
     pixels = min((x.raw[..., 0].numel() for x in _found(Activation, arguments)), default=0)
-    return weights * pixels * (2 if name.endswith("backward") and name != "image_stem_backward" else 1)
+    gradients = 2 if name.endswith("backward") and name != "image_stem_backward" else 1
+    return weights * pixels * gradients * SHARES.get(name, 1)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 #include "cpu/depthwise.h"
 #include "cpu/depthwise_conv.h"
 #include "cpu/head.h"
+#include "cpu/image_stem.h"
 #include "cpu/pointwise.h"
 #include "cpu/predictor.h"
 #include "cpu/residual.h"

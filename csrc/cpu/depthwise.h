@@ -1,9 +1,12 @@
 // A block's two depthwise convolutions.
 #pragma once
 
-#include "triples.h"
+#include "triples_backward.h"
 
 namespace unitfast {
+
+// Smaller kernels, and in backward this size too, are quicker row by row.
+constexpr Index kSmallestForTriples = 7;
 
 template <class T, class F>
 inline void fill_strip(Vec<T>* strip, Index width, F value) {
@@ -39,6 +42,8 @@ void depthwise(int threads, Activation<T> x, std::vector<View<T, 4>> weights,
 template <class T>
 void depthwise_backward(int threads, std::vector<Gradient<T>> dzs, std::vector<View<T, 4>> weights,
                         std::vector<View<T, 2>> dweights, Gradient<T> dx) {
+  if (weights[0].size[2] > kSmallestForTriples)
+    return depthwise_backward_in_triples(threads, dzs, weights, dweights, dx);
   const Activation<T>& x = dx.of;
   const Index width = x.width();
   const Depthwise<T> conv(x.batch(), x.height(), width, x.channels(), weights, true);

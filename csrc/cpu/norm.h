@@ -134,10 +134,10 @@ struct Gradient {
     return {b, of.pixel(b, first), upstream.at(b) + first * of.channels()};
   }
 
-  Run stream(Index b, Index first, Index count, bool with_raw = true) const {
+  Run stream(Index b, Index first, Index count, bool with_raw = true, Index steps = 2) const {
     const Run at = run(b, first);
-    if (with_raw) of.stream(b, first, count);
-    lookahead().stream(at.upstream, count * of.channels());
+    if (with_raw) lookahead().stream(at.raw, count * of.channels(), steps);
+    lookahead().stream(at.upstream, count * of.channels(), steps);
     return at;
   }
 

@@ -80,6 +80,17 @@ __attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, c
   unroll<N>([&](auto j) { add_to(out + j * kLanes<T>, sums[j]); });
 }
 
+template <class T>
+void add_row_gradient(const Vec<T>* input, const Vec<T>* gradient, Index width, Index K, T* sums) {
+  constexpr int most = 11;
+  const Index part = K <= most ? K : ceil_div(K, ceil_div(K, most));
+  for (Index kx = 0; kx < K; kx += part) {
+    with_constant<most>(std::min(part, K - kx), [&](auto count) {
+      add_tap_gradients<T, decltype(count)::value>(input + kx, gradient, width, sums + kx * kLanes<T>);
+    });
+  }
+}
+
 // body(padding pixel, the pixel it mirrors).
 template <class F>
 void for_padding(Index width, Index radius, F&& body) {
@@ -215,7 +226,7 @@ struct Depthwise {
               const Vec<T>* gradient = use.gradient + slot * strip;
               windows.push_back({gradient - radius - K / 2, taps(use.branch, v, use.ky), K});
               if (partials.empty()) continue;
-              add_row_gradient(input + radius - K / 2, gradient, K,
+              add_row_gradient(input + radius - K / 2, gradient, width, K,
                                partials[use.branch][band.index] + (slot * K + use.ky) * K * kLanes<T>);
             }
             if (!need_input) return;
@@ -236,16 +247,6 @@ struct Depthwise {
   }
 
  private:
-  void add_row_gradient(const Vec<T>* input, const Vec<T>* gradient, Index K, T* sums) const {
-    constexpr int most = 11;
-    const Index part = ceil_div(K, ceil_div(K, most));
-    for (Index kx = 0; kx < K; kx += part) {
-      with_constant<most>(std::min(part, K - kx), [&](auto count) {
-        add_tap_gradients<T, decltype(count)::value>(input + kx, gradient, width, sums + kx * kLanes<T>);
-      });
-    }
-  }
-
   void write_gradient(const Partials<T>& partials, Index image, Index K, const View<T, 2>& dweight) const {
     const auto totals = partials.totals(image);
     for_vectors(image, [&](Index b, Index v, Index slot) {
