@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from pathlib import Path
 
 import hypothesis
@@ -7,6 +8,7 @@ import torch
 
 from unitfast import kernels
 from unitfast.kernels import cpu
+from unitfast.kernels.stages import run_directly
 
 # CPU instruction sets; "interpreter" for Triton's, which needs a process of its own; and on a GPU,
 # "triton" for Triton alone and "cuda" for what users get.
@@ -62,6 +64,8 @@ def device(request, monkeypatch):
     def backend_for(device):
         backend = create(device)
         backend.empty = poisoned
+        if "UNITFAST_TEST_UNRECORDED" in os.environ:  # ASan cannot see between the buffers of a recording
+            backend.run = partial(run_directly, backend)
         return backend
 
     monkeypatch.setattr(kernels, "backend_for", backend_for)

@@ -53,7 +53,14 @@ def test_tiny_images(device, size):
 @pytest.mark.many_calls
 @pytest.mark.parametrize("size", [(150, 135), (9, 430)])
 def test_many_tiles(device, size):
-    compare(device, torch.rand(1, 3, *size), stem_channels=(16, 16), large_kernels=(5,))
+    compare(device, torch.rand(1, 3, *size), stem_channels=(16, 16), large_kernels=(5, 9))
+
+
+@pytest.mark.many_calls
+@pytest.mark.parametrize("cells", range(2, 14))
+def test_every_remainder_of_the_winograd_tiles(device, cells):
+    image = torch.rand(1, 3, 4 * cells - cells % 3, 4 * (15 - cells) - cells % 4)
+    compare(device, image, stem_channels=(16, 16), large_kernels=(9, 13))
 
 
 @pytest.mark.many_calls
