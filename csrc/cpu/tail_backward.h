@@ -87,7 +87,7 @@ class LogitGradient {
     sweep<T>(width_, [&](auto at) {
       const Vec<T> value = at.load(rows.enhanced), g = at.load(denhanced);
       // The clamp passes the gradient on its bounds. A bar's goes straight to the image.
-      Vec<T> dvalue[2] = {(value >= 0) & (value <= 1) ? g : Vec<T>{}}, dt[2] = {at.load(dtransmission)},
+      Vec<T> dvalue[2] = {((value >= 0) & (value <= 1)) ? g : Vec<T>{}}, dt[2] = {at.load(dtransmission)},
              dimage{};
       if (pad_value) {
         const auto bar = is_bar(image, at, *pad_value);
