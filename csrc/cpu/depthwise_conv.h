@@ -55,7 +55,7 @@ template <class T>
 Depthwise<T> plain_depthwise(const View<T, 4>& x, const View<T, 4>& weight, bool flip) {
   constexpr Index some = 32, most_values = 1 << 16;
   const auto [batch, channels, height, width] = x.size;
-  Index group = width <= 32 ? some : kLanes<T>;
+  Index group = width <= 8 ? some : kLanes<T>;
   if (x.stride[1] == 1) group = channels * width * weight.size[2] <= most_values ? channels : some;
   return {batch, height, width, group, {weight}, flip};
 }

@@ -50,8 +50,7 @@ inline void convolve_tile(const std::vector<Window<T>>& windows, Index x, Vec<T>
 // Writes whole tiles: up to kWindowOutputs - 1 pixels past `width`.
 template <class T>
 __attribute__((noinline, flatten)) void convolve_strip(const std::vector<Window<T>>& windows, Index width,
-                                                       Vec<T>* out) {
-  Lookahead& ahead = lookahead();
+                                                       Vec<T>* out, Lookahead& ahead) {
   Index x = 0;
   for (; x + kWindowOutputs / 2 < width; x += kWindowOutputs)
     convolve_tile<T, kWindowOutputs>(windows, x, out, ahead);
@@ -61,10 +60,10 @@ __attribute__((noinline, flatten)) void convolve_strip(const std::vector<Window<
 // A kernel row's gradient is the same correlation, with the output's gradient as the taps.
 template <class T, int N>
 __attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, const Vec<T>* gradient,
-                                                          Index width, T* out) {
+                                                          Index width, T* out, Lookahead& ahead) {
   Vec<T> sums[N];
   unroll<N>([&](auto j) { sums[j] = Vec<T>{}; });
-  Fetcher fetch = lookahead().take(width / 3, 3 * N);
+  Fetcher fetch = ahead.take(width / 3, 3 * N);
   if constexpr (N <= 4) {  // too few sums to hide the multiply-add's latency, so keep three sets
     Vec<T> second[N], third[N];
     unroll<N>([&](auto j) { second[j] = third[j] = Vec<T>{}; });
@@ -81,12 +80,13 @@ __attribute__((noinline, flatten)) void add_tap_gradients(const Vec<T>* input, c
 }
 
 template <class T>
-void add_row_gradient(const Vec<T>* input, const Vec<T>* gradient, Index width, Index K, T* sums) {
+void add_row_gradient(const Vec<T>* input, const Vec<T>* gradient, Index width, Index K, T* sums,
+                      Lookahead& ahead) {
   constexpr int most = 11;
   const Index part = K <= most ? K : ceil_div(K, ceil_div(K, most));
   for (Index kx = 0; kx < K; kx += part) {
     with_constant<most>(std::min(part, K - kx), [&](auto count) {
-      add_tap_gradients<T, decltype(count)::value>(input + kx, gradient, width, sums + kx * kLanes<T>);
+      add_tap_gradients<T, decltype(count)::value>(input + kx, gradient, width, sums + kx * kLanes<T>, ahead);
     });
   }
 }
@@ -160,6 +160,7 @@ struct Depthwise {
       Buffer<Vec<T>> out(pitch(0));
       std::vector<const Vec<T>*> near(2 * radius + 1);
       std::vector<Window<T>> windows;
+      Lookahead& ahead = lookahead();
       for (const Band band : share) {
         for (Index y = band.first_row; y < band.end_row; ++y) {
           for (Index dy = -radius; dy <= radius; ++dy)
@@ -170,7 +171,7 @@ struct Depthwise {
               windows.resize(K);
               for (Index ky = 0; ky < K; ++ky)
                 windows[ky] = {near[inset + ky] + slot * strip + inset, taps(branch, v, ky), K};
-              convolve_strip<T>(windows, width, out);
+              convolve_strip<T>(windows, width, out, ahead);
               write(branch, band, b, v * kLanes<T>, y, out);
             }
           });
@@ -206,6 +207,7 @@ struct Depthwise {
       };
       std::vector<Use> uses;
       std::vector<Window<T>> windows;
+      Lookahead& ahead = lookahead();
       Buffer<Vec<T>> input(pitch(radius)), dinput(pitch(radius));
       for (const Band band : share) {
         for (auto& sums : partials) sums.start(band);
@@ -216,7 +218,7 @@ struct Depthwise {
             for (Index out_y = std::max<Index>(y - r, 0); out_y <= std::min(y + r, height - 1); ++out_y)
               for (Index ky = 0; ky <= 2 * r; ++ky)
                 if (reflect(out_y + ky - r, height) == y)
-                  uses.push_back({branch, ky, gradients[branch](band.image, out_y) + margin});
+                  uses.emplace_back() = {branch, ky, gradients[branch](band.image, out_y) + margin};
           }
           for_vectors(band.image, [&](Index b, Index v, Index slot) {
             if (!partials.empty()) read_padded(read, b, v, y, input);
@@ -224,13 +226,14 @@ struct Depthwise {
             for (const Use& use : uses) {
               const Index K = size(use.branch);
               const Vec<T>* gradient = use.gradient + slot * strip;
-              windows.push_back({gradient - radius - K / 2, taps(use.branch, v, use.ky), K});
+              // push_back would copy it through the stack, and stall.
+              windows.emplace_back() = {gradient - radius - K / 2, taps(use.branch, v, use.ky), K};
               if (partials.empty()) continue;
               add_row_gradient(input + radius - K / 2, gradient, width, K,
-                               partials[use.branch][band.index] + (slot * K + use.ky) * K * kLanes<T>);
+                               partials[use.branch][band.index] + (slot * K + use.ky) * K * kLanes<T>, ahead);
             }
             if (!need_input) return;
-            convolve_strip<T>(windows, width + 2 * radius, dinput);
+            convolve_strip<T>(windows, width + 2 * radius, dinput, ahead);
             for_padding(width, radius,
                         [&](Index from, Index to) { dinput[radius + to] += dinput[radius + from]; });
             write(band, b, v * kLanes<T>, y, dinput + radius, input + radius);

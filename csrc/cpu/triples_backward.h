@@ -110,6 +110,7 @@ void depthwise_backward_in_triples(int threads, const std::vector<Gradient<T>>& 
     };
     std::vector<Use> uses;
     std::vector<Window<T>> windows;
+    Lookahead& ahead = lookahead();
     const Buffer<Vec<T>> inputs(group, false), points(kPoints * pitch, false);
     for (const Band band : share) {
       const Index b = band.image;
@@ -120,7 +121,7 @@ void depthwise_backward_in_triples(int threads, const std::vector<Gradient<T>>& 
         uses.clear();
         for (Index branch = 0; branch < branches; ++branch)
           for (Index segment = 0; segment < kernels[branch].count; ++segment)
-            uses.push_back({branch, segment, gradients[branch](b, triple + segment) + 2 * radius});
+            uses.emplace_back() = {branch, segment, gradients[branch](b, triple + segment) + 2 * radius};
         read_points<kTriple>(x, b, first, radius, pitch, &inputs[0], transform_output_transposed);
         for (Index v = 0; v < C / L; ++v) {
           for (Index p = 0, strip = v * kPoints * pitch; p < kPoints; ++p, strip += pitch) {
@@ -128,18 +129,18 @@ void depthwise_backward_in_triples(int threads, const std::vector<Gradient<T>>& 
             for (const Use& use : uses) {
               const TripleKernel<T>& kernel = kernels[use.branch];
               const Index K = kernel.size, taps = kernel.at(v, p, use.segment);
-              windows.push_back({use.gradient + strip - radius - K / 2, kernel.taps + taps, K});
+              windows.emplace_back() = {use.gradient + strip - radius - K / 2, kernel.taps + taps, K};
               add_row_gradient(inputs + strip + radius - K / 2, use.gradient + strip, width, K,
-                               tap_partials[use.branch][band.index] + taps * L);
+                               tap_partials[use.branch][band.index] + taps * L, ahead);
             }
             Vec<T>* out = points + p * pitch;
-            convolve_strip<T>(windows, width + 2 * radius, out);
+            convolve_strip<T>(windows, width + 2 * radius, out, ahead);
             for_padding(width, radius, [&](Index from, Index to) { out[radius + to] += out[radius + from]; });
           }
           for (Index y = first; y < end; ++y) {
             auto to = dx.run(b, reflect(y, height) * width);
             if (y < 0 || y >= height) to.upstream = padding_row(b, y);
-            if (v == 0) lookahead().stream(to.upstream, width * C, kTriple);
+            if (v == 0) ahead.stream(to.upstream, width * C, kTriple);
             write_gradient_row(dx, to, v * L, y - first, points + radius, pitch, sums);
           }
         }
