@@ -7,6 +7,7 @@ machine's best rate) or "plain" (the same work without the module).
 import json
 import os
 import platform
+import statistics
 import time
 from functools import cache
 from importlib import metadata
@@ -63,17 +64,22 @@ def measure(benchmark, record, variant):
 
 @pytest.fixture
 def take_turns(record):
-    """take_turns(group, {variant: work}, rounds), for works that differ by less than a machine drifts."""
+    """take_turns(group, {variant: work}, rounds, seconds), so that the machine's drift falls on all alike.
+    A turn is one call, or as many as take that long."""
 
-    def run(group, works, rounds):
-        times = torch.empty(2 + rounds, len(works))
-        for row in times:
-            for index, work in enumerate(works.values()):
+    def run(group, works, rounds, seconds=0):
+        times = {variant: [] for variant in works}
+        for work in 2 * [*works.values()]:
+            work()
+        for variant, work in rounds * [*works.items()]:
+            now = turn = time.perf_counter()
+            while now - turn <= seconds:
                 start = time.perf_counter()
                 work()
-                row[index] = 1e3 * (time.perf_counter() - start)
-        for variant, median in zip(works, times[2:].median(0).values.tolist(), strict=True):
-            record(group, variant, median)
+                now = time.perf_counter()
+                times[variant].append(1e3 * (now - start))
+        for variant, samples in times.items():
+            record(group, variant, statistics.median(samples))
 
     return run
 

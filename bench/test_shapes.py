@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from math import prod
 
 import pytest
 import torch
@@ -16,8 +17,7 @@ from workloads import (
     training_step,
 )
 
-pytestmark = pytest.mark.parametrize("variant", ["ours", *EAGER_FORMS])
-
+VARIANTS = ["ours", *EAGER_FORMS]
 EVERYDAY = [(1, 128, 128), (1, 333, 517), (4, 640, 640), (1, 1080, 1920)]  # also run on the default allocator
 SIZES = [(1, 64, 64), (32, 64, 64), (1, 131, 157), (32, 128, 128), (8, 256, 256), (1, 2160, 3840)]
 MOST_TRAINED_PIXELS = 2.1e6  # the reference saves 12 GB for a 4K frame
@@ -34,6 +34,15 @@ def name(shape):
     return "x".join(map(str, shape))
 
 
+@pytest.fixture
+def compare(take_turns):
+    def run(group, shape, work_of, variants=VARIANTS):
+        rounds = 3 if prod(shape) > 1e6 else 9
+        take_turns(group, {variant: work_of(variant) for variant in variants}, rounds, seconds=0.1)
+
+    return run
+
+
 @pytest.mark.parametrize("kind", [inference, training_step])
 @pytest.mark.parametrize(
     ("shape", "change"),
@@ -44,21 +53,26 @@ def name(shape):
         *(((1, 300, 400), change) for change in ("", "one thread", "autocast", *SETTINGS, *INPUTS)),
     ],
 )
-def test_module(measure, variant, shape, change, kind):
+def test_module(compare, shape, change, kind):
     image = INPUTS.get(change, torch.clone)(torch.rand(shape[0], 3, *shape[1:]))
-    if kind is training_step and variant != "ours" and image[:, 0].numel() > MOST_TRAINED_PIXELS:
-        pytest.skip("too large for the reference")
+    alone = kind is training_step and prod(shape) > MOST_TRAINED_PIXELS
     if change == "one thread":
         torch.set_num_threads(1)
     context = partial(torch.autocast, "cpu", torch.bfloat16) if change == "autocast" else nullcontext
-    work = kind(*module_and_image(variant, image, **SETTINGS.get(change, {})), context)
-    measure(f"{kind.__name__.replace('_', ' ')} {name(shape)} {change}".strip(), work, least=2)
+    compare(
+        f"{kind.__name__.replace('_', ' ')} {name(shape)} {change}".strip(),
+        shape,
+        lambda variant: kind(*module_and_image(variant, image, **SETTINGS.get(change, {})), context),
+        ["ours"] if alone else VARIANTS,
+    )
 
 
 @pytest.mark.parametrize("step", [inversion_step, losses_step])
 @pytest.mark.parametrize("shape", [(1, 3, 64, 64), (32, 3, 64, 64), (2, 3, 333, 517), (1, 3, 2160, 3840)])
-def test_pixel_operators(measure, variant, step, shape):
-    measure(f"{step.__name__.removesuffix('_step')} {name(shape)}", step(variant, shape))
+def test_pixel_operators(compare, step, shape):
+    compare(
+        f"{step.__name__.removesuffix('_step')} {name(shape)}", shape, lambda variant: step(variant, shape)
+    )
 
 
 @pytest.mark.parametrize(
@@ -74,5 +88,7 @@ def test_pixel_operators(measure, variant, step, shape):
         ((1, 32, 540, 960), 7),
     ],
 )
-def test_depthwise(measure, variant, shape, size):
-    measure(f"depthwise {size}x{size} {name(shape)}", depthwise_step(variant, shape, size))
+def test_depthwise(compare, shape, size):
+    compare(
+        f"depthwise {size}x{size} {name(shape)}", shape, lambda variant: depthwise_step(variant, shape, size)
+    )
