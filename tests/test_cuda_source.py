@@ -199,11 +199,14 @@ def test_the_order_of_threads_and_blocks_changes_no_bit(host, dtype, shape):
     assert_same_bits(module_stages(host, dtype, shape, (9, 3)), expected)
 
 
-def test_nan_survives_the_relu_and_spreads_as_on_the_cpu(host):
-    case = torch.float32, (2, 20, 35, 16), (9, 3)
+@pytest.mark.parametrize("size", [5, 9])
+def test_nan_survives_the_relu_and_spreads_as_on_the_cpu(host, size):
+    case = torch.float32, (2, 20, 35, 16), (size, 3)
     actual, expected = (module_stages(stages, *case, nan=True) for stages in (host, cpu.backend()))
     assert actual["raw 0"].isnan().any()
-    for name in ("raw 0", "raw 1", "stats 0", "stats 1", "upstream", "correction", "dgamma", "dbeta"):
+    # The CPU's Winograd form mixes neighbouring rows. The statistics spoil the whole group anyway.
+    pixels = ("raw 0", "raw 1") if size == 5 else ()
+    for name in (*pixels, "stats 0", "stats 1", "upstream", "correction", "dgamma", "dbeta"):
         assert torch.equal(actual[name].isnan(), expected[name].isnan()), name
 
 
