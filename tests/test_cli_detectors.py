@@ -94,7 +94,7 @@ def overfitted(tmp_path_factory):
         "mosaic=0 scale=0 translate=0 fliplr=0 optimizer=AdamW lr0=0.002 warmup_epochs=0 val=False save=False"
     )
     assert (
-        unitfast("train", "--data", data, "-o", root, "--epochs", 160, *QUICK, "imgsz=96", *recipe.split())
+        unitfast("train", "--data", data, "-o", root, "--epochs", 300, *QUICK, "imgsz=96", *recipe.split())
         == 0
     )
     return root / "weights" / "best.pt", data
