@@ -113,11 +113,16 @@ def test_a_pass_is_recorded_once(recordings):
 def test_small_buffers_lie_in_spent_large_ones(recordings, monkeypatch):
     module, reference = pair()
     image = torch.rand(1, 3, 128, 128, dtype=torch.float64)
+    with monkeypatch.context() as direct:
+        direct.setattr(cpu.CpuBackend, "run", run_directly)
+        apart = everything(module, image)
     monkeypatch.setattr(cpu.tape, "_SMALLEST_TO_DIVIDE", 0)
     with torch.no_grad():
         assert error(module(image), reference(image)) < 1e-9
+        assert torch.equal(module(image), apart["enhanced"])
     assert recordings[0].scratch_bytes < 1.3 * 64 * 64 * 32 * 8  # the first stem's output and the second's
     assert_all_close(everything(module, image), everything(reference, image))
+    assert_same_bits(everything(module, image), apart)
 
 
 @pytest.mark.parametrize("name", ["inversion", "losses"])
