@@ -51,12 +51,12 @@ def record(request):
 def measure(benchmark, record, variant):
     """measure(group, work, seconds) takes the median of about that long a run of calls, after a warm-up."""
 
-    def run(group, work, seconds=0.5, least=3):
+    def run(group, work, seconds=0.5):
         work()
         start = time.perf_counter()
         work()
         benchmark.group = group
-        benchmark.pedantic(work, rounds=max(least, round(seconds / (time.perf_counter() - start))))
+        benchmark.pedantic(work, rounds=max(3, round(seconds / (time.perf_counter() - start))))
         record(group, variant, 1e3 * benchmark.stats.stats.median)
 
     return run

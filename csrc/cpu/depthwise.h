@@ -25,7 +25,7 @@ template <class T>
 void depthwise(int threads, Activation<T> x, std::vector<View<T, 4>> weights,
                std::vector<Activation<T>> outs) {
   if (weights[0].size[2] >= kSmallestForTriples) return depthwise_in_triples(threads, x, weights, outs);
-  const Depthwise<T> conv(x.batch(), x.height(), x.width(), x.channels(), weights, false);
+  const Depthwise<T> conv(x.batch(), x.height(), x.width(), x.channels(), weights);
   const Bands bands = conv.bands(kBandPixels);
   std::vector<Partials<T>> partials;
   for (size_t branch = 0; branch < weights.size(); ++branch) partials.emplace_back(bands, 2 * x.channels());
@@ -46,7 +46,8 @@ void depthwise_backward(int threads, std::vector<Gradient<T>> dzs, std::vector<V
     return depthwise_backward_in_triples(threads, dzs, weights, dweights, dx);
   const Activation<T>& x = dx.of;
   const Index width = x.width();
-  const Depthwise<T> conv(x.batch(), x.height(), width, x.channels(), weights, true);
+  for (auto& weight : weights) weight = weight.reversed(3);
+  const Depthwise<T> conv(x.batch(), x.height(), width, x.channels(), weights);
   const Bands bands = conv.bands(kWeightBandPixels);
   Partials<T> partials(bands, 2 * x.channels());
   conv.backward(

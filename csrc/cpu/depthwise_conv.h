@@ -52,17 +52,17 @@ __attribute__((flatten)) void move_strip(const View<T, 4>& tensor, Index b, Inde
 // Planar tensors go a vector of channels at a time, which keeps the rows in L1, unless they are too
 // narrow to be worth a row's upkeep. Channels-last ones go whole pixels at a time, if they fit in L2.
 template <class T>
-Depthwise<T> plain_depthwise(const View<T, 4>& x, const View<T, 4>& weight, bool flip) {
+Depthwise<T> plain_depthwise(const View<T, 4>& x, const View<T, 4>& weight) {
   constexpr Index some = 32, most_values = 1 << 16;
   const auto [batch, channels, height, width] = x.size;
   Index group = width <= 8 ? some : kLanes<T>;
   if (x.stride[1] == 1) group = channels * width * weight.size[2] <= most_values ? channels : some;
-  return {batch, height, width, group, {weight}, flip};
+  return {batch, height, width, group, {weight}};
 }
 
 template <class T>
 void depthwise_conv(int threads, View<T, 4> x, View<T, 4> weight, View<T, 4> out) {
-  const auto conv = plain_depthwise(x, weight, false);
+  const auto conv = plain_depthwise(x, weight);
   conv.forward(
       threads, conv.bands(kBandPixels), [&](auto... where) { move_strip<T, false>(x, where...); },
       [&](Index, const Band&, Index b, Index c, Index y, Vec<T>* strip) {
@@ -73,7 +73,7 @@ void depthwise_conv(int threads, View<T, 4> x, View<T, 4> weight, View<T, 4> out
 template <class T>
 void depthwise_conv_backward(int threads, View<T, 4> dout, View<T, 4> x, View<T, 4> weight, Optional<T, 4> dx,
                              Optional<T, 2> dweight) {
-  const auto conv = plain_depthwise(x, weight, true);
+  const auto conv = plain_depthwise(x, weight.reversed(3));
   conv.backward(
       threads, conv.bands(kWeightBandPixels), [&](auto... where) { move_strip<T, false>(x, where...); },
       [&](Index, auto... where) { move_strip<T, false>(dout, where...); }, dx.has_value(),

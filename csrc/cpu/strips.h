@@ -98,6 +98,14 @@ void for_padding(Index width, Index radius, F&& body) {
     body(-i, reflect(-i, width)), body(width - 1 + i, reflect(width - 1 + i, width));
 }
 
+// The gradient of a padded row, with the padding's part added to the pixels that it mirrors.
+template <class T>
+void convolve_and_fold(const std::vector<Window<T>>& windows, Index width, Index radius, Vec<T>* out,
+                       Lookahead& ahead) {
+  convolve_strip<T>(windows, width + 2 * radius, out, ahead);
+  for_padding(width, radius, [&](Index from, Index to) { out[radius + to] += out[radius + from]; });
+}
+
 // The kernels of one call, as [vector of channels, ky, kx], and how their work is divided.
 // An "image" of the bands is one group of channel vectors of one sample.
 template <class T>
@@ -106,8 +114,7 @@ struct Depthwise {
   std::vector<View<T, 4>> weights;
   std::vector<Buffer<Vec<T>>> packed;
 
-  Depthwise(Index batch, Index height, Index width, Index group_channels, std::vector<View<T, 4>> kernels,
-            bool flip)
+  Depthwise(Index batch, Index height, Index width, Index group_channels, std::vector<View<T, 4>> kernels)
       : batch(batch),
         height(height),
         width(width),
@@ -122,8 +129,7 @@ struct Depthwise {
       for (Index c = 0; c < weight.size[0]; c += kLanes<T>)
         for (Index ky = 0; ky < size; ++ky)
           for (Index kx = 0; kx < size; ++kx)
-            *taps++ =
-                gather(weight.at(c, 0, ky, flip ? size - 1 - kx : kx), weight.stride[0], weight.size[0] - c);
+            *taps++ = gather(weight.at(c, 0, ky, kx), weight.stride[0], weight.size[0] - c);
     }
   }
 
@@ -182,7 +188,7 @@ struct Depthwise {
 
   // Walks the input rows. read_gradient(branch, sample, channel, y, strip) fills a strip;
   // write(band, sample, channel, y, gradient strip, input strip) takes the input's gradient.
-  // Without `dweights` the input is not read.
+  // Without `dweights` the input is not read. The kernels must have been given with kx reversed.
   template <class Read, class ReadGradient, class Write>
   void backward(int threads, const Bands& bands, Read read, ReadGradient read_gradient, bool need_input,
                 Write write, const std::vector<View<T, 2>>& dweights) const {
@@ -233,9 +239,7 @@ struct Depthwise {
                                partials[use.branch][band.index] + (slot * K + use.ky) * K * kLanes<T>, ahead);
             }
             if (!need_input) return;
-            convolve_strip<T>(windows, width + 2 * radius, dinput, ahead);
-            for_padding(width, radius,
-                        [&](Index from, Index to) { dinput[radius + to] += dinput[radius + from]; });
+            convolve_and_fold<T>(windows, width, radius, dinput, ahead);
             write(band, b, v * kLanes<T>, y, dinput + radius, input + radius);
           });
         }

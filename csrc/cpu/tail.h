@@ -67,8 +67,7 @@ auto tap_rows(const Activation<T>& x, const T* packed) {
                                .into({row + kPlaneMargin + first, pitch});
                          });
                          for (Index ky = 0; ky < 3; ++ky)
-                           for (Index c = 0; c < 3; ++c)
-                             planar_taps(row + 9 * ky * pitch, c, width).extend(1);
+                           for (Index c = 0; c < 3; ++c) planar_taps(row + 9 * ky * pitch, c, width).extend();
                        });
 }
 

@@ -23,6 +23,12 @@ struct View {
     ((offset += index * stride[axis++]), ...);
     return data + offset;
   }
+  View reversed(int axis) const {
+    View view = *this;
+    view.data += (size[axis] - 1) * stride[axis];
+    view.stride[axis] = -stride[axis];
+    return view;
+  }
 };
 
 template <class T, int Rank>

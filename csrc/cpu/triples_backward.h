@@ -12,13 +12,6 @@ inline constexpr auto transform_output_transposed = [](auto row) {
   return std::array{x0, outer + x1, outer - x1, 4 * x2 + (2 * x1 + x0), x2};
 };
 
-template <class T>
-View<T, 4> turned_round(View<T, 4> weight) {
-  weight.data = weight.at(0, 0, weight.size[2] - 1, weight.size[3] - 1);
-  weight.stride[2] *= -1, weight.stride[3] *= -1;
-  return weight;
-}
-
 // The points of five rows of a gradient from y on. Rows outside are zero.
 template <class T>
 void read_gradient_points(const Gradient<T>& dz, Index b, Index y, Index pitch, Vec<T>* strips) {
@@ -103,7 +96,8 @@ void depthwise_backward_in_triples(int threads, const std::vector<Gradient<T>>& 
     std::vector<TripleKernel<T>> kernels;
     std::vector<decltype(gradient_groups(0, Segments(1)))> gradients;
     for (Index branch = 0; branch < branches; ++branch)
-      gradients.push_back(gradient_groups(branch, kernels.emplace_back(turned_round(weights[branch]))));
+      gradients.push_back(
+          gradient_groups(branch, kernels.emplace_back(weights[branch].reversed(2).reversed(3))));
     struct Use {
       Index branch, segment;
       const Vec<T>* gradient;
@@ -133,9 +127,7 @@ void depthwise_backward_in_triples(int threads, const std::vector<Gradient<T>>& 
               add_row_gradient(inputs + strip + radius - K / 2, use.gradient + strip, width, K,
                                tap_partials[use.branch][band.index] + taps * L, ahead);
             }
-            Vec<T>* out = points + p * pitch;
-            convolve_strip<T>(windows, width + 2 * radius, out, ahead);
-            for_padding(width, radius, [&](Index from, Index to) { out[radius + to] += out[radius + from]; });
+            convolve_and_fold<T>(windows, width, radius, points + p * pitch, ahead);
           }
           for (Index y = first; y < end; ++y) {
             auto to = dx.run(b, reflect(y, height) * width);

@@ -62,24 +62,20 @@ struct Taps {
       for_terms(2 * i + 2, n,
                 [&](Index tap, Index source, int sign) { body((*this)(1, i), (*this)(tap, source), sign); });
   }
-  void extend(Index channels) const {
-    for_extensions([&](T* to, T*, int) { std::fill_n(to, channels, T{}); });
-    for_extensions([&](T* to, T* from, int sign) {
-      for (Index c = 0; c < channels; ++c) to[c] += sign * from[c];
-    });
+  void extend() const {
+    for_extensions([](T* to, T*, int) { *to = 0; });
+    for_extensions([](T* to, T* from, int sign) { *to += sign * *from; });
   }
-  // The transpose of extend.
+  // The transpose of extend, for that many channels.
   void fold(Index channels) const {
     for_extensions([&](T* from, T* to, int sign) {
       for (Index c = 0; c < channels; ++c) to[c] += sign * from[c];
     });
   }
 
-  // s[2i+1] and s[2i+2], for the vector that starts `offset` values into each tap.
-  auto odd(Index i, Index offset = 0) const {
-    return load((*this)(0, i - 1) + offset) + load((*this)(2, i) + offset);
-  }
-  auto even(Index i, Index offset = 0) const { return load((*this)(1, i) + offset); }
+  // s[2i+1] and s[2i+2].
+  auto odd(Index i) const { return load((*this)(0, i - 1)) + load((*this)(2, i)); }
+  auto even(Index i) const { return load((*this)(1, i)); }
 };
 
 // The four rows of s that make output row y, or the transpose: the four rows of the output's

@@ -12,7 +12,7 @@ from torch import Tensor
 
 _SMALLEST = 1 << 17
 _MOST_IDLE = 1 << 30
-_ALIGNMENT = 64
+ALIGNMENT = 64
 CPU = torch.device("cpu")
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64, torch.int64: np.int64}
 
@@ -42,8 +42,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) 
     try:
         block = _idle[order].pop()
     except IndexError:
-        block = np.empty((1 << order) + _ALIGNMENT, np.uint8)  # NumPy asks for huge pages
-        block = block[-block.ctypes.data % _ALIGNMENT :][: 1 << order]
+        block = np.empty((1 << order) + ALIGNMENT, np.uint8)  # NumPy asks for huge pages
+        block = block[-block.ctypes.data % ALIGNMENT :][: 1 << order]
     lease: np.ndarray = np.ndarray(
         shape, _NUMPY_DTYPES[dtype], block
     )  # lives as long as the tensor's storage

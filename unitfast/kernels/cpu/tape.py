@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from unitfast.kernels.cpu.memory import ALIGNMENT
 from unitfast.kernels.stages import Work
 
 Shape = tuple[int, ...]
 Layout = tuple[torch.dtype, Shape, Shape]  # with the strides last
-_ALIGNMENT = 64
 # A buffer this large lends its memory to smaller ones, which nearly halves the peak. Below that, only
 # buffers of one size share: each row then stays in the cache of the core that had it.
 _SMALLEST_TO_DIVIDE = 100 << 20
@@ -74,7 +74,7 @@ class _Recorder:
 
     def empty(self, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        self.scratch[self._slots] = _Scratch(size + -size % _ALIGNMENT, [])
+        self.scratch[self._slots] = _Scratch(size + -size % ALIGNMENT, [])
         return self.stand_in(dtype, shape)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
