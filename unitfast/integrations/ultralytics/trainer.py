@@ -109,6 +109,13 @@ class JointTrainer(SavingTrainer):
             trained_with=trained_with,
         )
 
+    def setup_model(self) -> Any:
+        checkpoint = super().setup_model()
+        if self.device.type == "cpu" and getattr(self.args, "channels_last", None) is not False:
+            # ultralytics does this on CUDA alone, but oneDNN's convolutions gain too, depthwise ones most.
+            self.model.model.to(memory_format=torch.channels_last)
+        return checkpoint
+
     def get_validator(self) -> Any:
         return self.validator_class(self.test_loader, self.save_dir, copy(self.args), self.callbacks)
 
