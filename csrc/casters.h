@@ -6,6 +6,7 @@
 #include <pybind11/stl.h>
 
 #include "cpu/tail_backward.h"
+#include "cpu/yuv.h"
 
 namespace unitfast {
 
@@ -77,6 +78,7 @@ template <class T>
 auto fields(Cotangents<T>& x) {
   return std::tie(x.enhanced, x.transmission, x.losses);
 }
+inline auto fields(Yuv& x) { return std::tie(x.luma, x.blue, x.red); }
 
 }  // namespace unitfast
 

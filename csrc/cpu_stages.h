@@ -15,6 +15,7 @@
 #include "cpu/restore.h"
 #include "cpu/stem.h"
 #include "cpu/tail_backward.h"
+#include "cpu/yuv.h"
 
 namespace unitfast {
 
@@ -43,6 +44,8 @@ auto list_stages() {
       std::pair("tail_backward", tail_backward<T>),
       std::pair("restore", restore<T>),
       std::pair("restore_backward", restore_backward<T>),
+      std::pair("shrink_yuv", shrink_yuv<T>),
+      std::pair("restore_yuv", restore_yuv<T>),
       std::pair("sum_samples", sum_samples<T>),
       std::pair("depthwise_conv", depthwise_conv<T>),
       std::pair("depthwise_conv_backward", depthwise_conv_backward<T>),

@@ -17,7 +17,7 @@ LAYERS = [
     ["integrations"],
     ["unitfast"],
     ["live"],
-    ["adapt", "datasets", "metrics", "ucrt", "video"],
+    ["adapt", "datasets", "frames", "metrics", "ucrt", "video"],
     ["module"],
     ["export"],
     ["ops"],

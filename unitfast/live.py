@@ -86,6 +86,7 @@ class Relay:
     stride: int = 1
     options: Mapping[str, str] = field(default_factory=dict)  # FFmpeg's, for the source
     patience: float | None = None  # seconds; by default a source is tried once, and once seen, without end
+    takes_yuv: video.TakesYuv | None = None
     frames: int = field(default=0, init=False)
     reconnections: int = field(default=0, init=False)
     _dropped: int = field(default=0, init=False)
@@ -134,7 +135,7 @@ class Relay:
     def _connection(self, seconds: float) -> bool:
         """Runs to the end of one. Returns whether there may be another."""
         with _reading(), Feed.open(self.source, self.options, seconds) as feed:
-            steps, self._feed = feed.steps(self.stride), feed
+            steps, self._feed = feed.steps(self.stride, self.takes_yuv), feed
             try:
                 self._pass_on(feed, steps)
             finally:

@@ -17,9 +17,10 @@ with needs_extra("video"):
     import av
 
     from unitfast.io.video.damage import clock_time
-    from unitfast.io.video.footage import Footage, Step
+    from unitfast.io.video.footage import Footage, Step, TakesYuv
     from unitfast.io.video.reader import NoFramesError, Reader
     from unitfast.io.video.writer import Writer
+    from unitfast.io.video.yuv import YuvPixels
 
 __all__ = [
     "Damaged",
@@ -27,6 +28,7 @@ __all__ = [
     "NoFramesError",
     "Reader",
     "Step",
+    "TakesYuv",
     "Writer",
     "check_suffixes",
     "losses",
@@ -37,7 +39,7 @@ __all__ = [
 # These keep any timing. The others are written only from their own kind.
 _FREELY_TIMED = (".m4v", ".mkv", ".mov", ".mp4", ".webm")
 
-Work = Callable[[list[Step]], Iterable[np.ndarray]]
+Work = Callable[[list[Step]], Iterable[np.ndarray | YuvPixels]]
 
 
 def check_suffixes(source: Path, target: Path) -> None:
@@ -70,13 +72,14 @@ def process(
     progress: Callable[[int], object],
     stride: int = 1,
     batch: int = 1,
+    takes_yuv: TakesYuv | None = None,
 ) -> None:
     """Gives `work` every `stride`th frame, `batch` at a time, and writes what it returns to `target` itself.
 
     `note` is told what the result lacks. After `Damaged` or Ctrl-C, the file plays if it exists.
     """
     with _plain_errors(), Reader.open(source) as reader, ExitStack() as stack:
-        steps = reader.steps(stride)
+        steps = reader.steps(stride, takes_yuv)
         steps = chain(iter([next(steps)]), steps)  # the first frame completes `reader.footage`
         writer = stack.enter_context(Writer.create(target, reader.footage)) if target else None
 
@@ -114,7 +117,7 @@ def transform(
     check_suffixes(source, target)
 
     def work(steps: list[Step]) -> list[np.ndarray]:
-        return [function(step.pixels) for step in steps if step.pixels is not None]
+        return [function(np.asarray(step.pixels)) for step in steps if step.pixels is not None]
 
     with files.replacing(target) as partial, files.kept_if_interrupted(partial, target, warnings.warn):
         try:

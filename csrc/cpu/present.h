@@ -26,6 +26,39 @@ struct Cotangents {
 
 enum Grade { kOffset = 3, kStrength, kGradeColumns };  // after a row of the colour matrix
 
+template <class T>
+inline Vec<T> clamped(Vec<T> value) {
+  return at_most(at_least(value, Vec<T>{}), splat<T>(1));
+}
+
+// One image's grade, if it has one, and then the clamp.
+template <class T>
+struct Grading {
+  bool is_set;
+  std::array<T, 3 * kGradeColumns> terms{};
+
+  Grading(const Optional<T, 3>& grade, Index n) : is_set(grade.has_value()) {
+    if (is_set) std::copy_n(grade->at(n), terms.size(), terms.begin());
+  }
+
+  // `values` are J, and image(c) gives the input there.
+  template <class F>
+  void apply(std::array<Vec<T>, 3>& values, const F image) const {
+    if (is_set) {
+      Vec<T> blended[3];
+      unroll<3>([&](auto c) {
+        const Vec<T> given = image(c);
+        blended[c] = given + terms[c * kGradeColumns + kStrength] * (values[c] - given);
+      });
+      unroll<3>([&](auto c) {
+        const T* row = &terms[c * kGradeColumns];
+        values[c] = row[kOffset] + row[0] * blended[0] + row[1] * blended[1] + row[2] * blended[2];
+      });
+    }
+    unroll<3>([&](auto c) { values[c] = clamped<T>(values[c]); });
+  }
+};
+
 // Writes rows of values in 0..1 into an image of T, or of bytes as round(255 * value) with NaN as 0.
 template <class T>
 class RowWriter {
@@ -85,24 +118,11 @@ template <class T, class F>
 void present(const Scene<T>& scene, Index n, Index y, const std::array<const T*, 3> image,
              const RowWriter<T>& write, const F enhanced) {
   const Word* bars = bar_row(scene.bars, n, y);
-  const bool graded = scene.grade.has_value();
-  std::array<T, 3 * kGradeColumns> grade{};
-  if (graded) std::copy_n(scene.grade->at(n), grade.size(), grade.begin());
+  const Grading<T> grading(scene.grade, n);
   write(n, y, [=](auto at) {
     std::array<Vec<T>, 3> values;
     unroll<3>([&](auto c) { values[c] = enhanced(c, at); });
-    if (graded) {
-      Vec<T> blended[3];
-      unroll<3>([&](auto c) {
-        const Vec<T> given = at.load(image[c]);
-        blended[c] = given + grade[c * kGradeColumns + kStrength] * (values[c] - given);
-      });
-      unroll<3>([&](auto c) {
-        const T* row = &grade[c * kGradeColumns];
-        values[c] = row[kOffset] + row[0] * blended[0] + row[1] * blended[1] + row[2] * blended[2];
-      });
-    }
-    unroll<3>([&](auto c) { values[c] = at_most(at_least(values[c], Vec<T>{}), splat<T>(1)); });
+    grading.apply(values, [&](Index c) { return at.load(image[c]); });
     if (bars) unroll<3>([&](auto c) { values[c] = is_bar<T>(bars, at.x) ? at.load(image[c]) : values[c]; });
     return values;
   });

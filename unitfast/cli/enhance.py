@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from unitfast import Steady
+from unitfast import Steady, frames
 from unitfast.cli import devices, live, media, plan, weights
 from unitfast.core import pictures
+from unitfast.core.borders import Pixels
 from unitfast.io import files
 from unitfast.io.address import Address
 from unitfast.io.outputs import OutputFiles
@@ -66,13 +68,14 @@ class _Enhancer:
         module.pad_value = None  # files have no letterbox bars, and their grey pixels are content
         if arguments.downscale:
             module.downscale = arguments.downscale
-        self._enhance = partial(
-            module.enhance, compare=arguments.compare, colour=arguments.colour, strength=strength
-        )
+        look: dict[str, Any] = {"colour": arguments.colour, "strength": strength}
+        self._enhance = partial(module.enhance, compare=arguments.compare, **look)
+        self._enhance_yuv = partial(frames.enhance, module, **look)
+        self.takes_yuv = None if arguments.compare else partial(frames.stay_in_yuv, module)
         self._video: Path | None = None
         self._steady = Steady()
 
-    def _of_video(self, frame: media.Frame) -> np.ndarray:
+    def _of_video(self, frame: media.Frame) -> Pixels:
         if frame.source != self._video:
             self._video, self._steady = frame.source, Steady()
         # Idle OpenMP threads spin, on cores that the decoder and the encoder need.
@@ -80,25 +83,29 @@ class _Enhancer:
         factor = self._module.downscale_for(height, width)
         is_light = factor >= _LIGHT_FACTOR or height * width <= _LIGHT_PIXELS * factor**2
         with _threads(max(torch.get_num_threads() // (3 if is_light else 1), 1)):
+            if not isinstance(frame.pixels, np.ndarray):
+                return self._enhance_yuv(frame.pixels, steady=self._steady)
             return pictures.enhance_visible(
                 partial(self._enhance, steady=self._steady), frame.pixels, frame.alpha
             )
 
-    def render(self, frames: list[media.Frame]) -> list[np.ndarray]:
+    def render(self, batch: list[media.Frame]) -> list[Pixels]:
         return [
             pictures.enhance_visible(self._enhance, frame.pixels, frame.alpha)
             if frame.seconds is None
             else self._of_video(frame)
-            for frame in frames
+            for frame in batch
         ]
 
 
 def _files(arguments: argparse.Namespace, source: Path, output: Path) -> int:
-    render, jobs = _Enhancer(arguments).render, plan.outputs(source, output)
+    enhancer, jobs = _Enhancer(arguments), plan.outputs(source, output)
     results = OutputFiles("enhance", arguments.overwrite, [*jobs, arguments.weights])
     named_after_inputs = jobs.get(source) != output
     plan.check(jobs, results, named_after_inputs)
-    work = media.Run(jobs, results, render, arguments.bits, named_after_inputs)
+    work = media.Run(
+        jobs, results, enhancer.render, arguments.bits, named_after_inputs, takes_yuv=enhancer.takes_yuv
+    )
     status = work.run()
     print(f"Enhanced {work.done} of {len(jobs)} files into {files.printable(output)}")
     return status
@@ -106,7 +113,8 @@ def _files(arguments: argparse.Namespace, source: Path, output: Path) -> int:
 
 def _live(arguments: argparse.Namespace, source: Address, target: Path | Address) -> int:
     results = OutputFiles("enhance", arguments.overwrite, [*live.inputs_of(source), arguments.weights])
-    outcome = live.relay(arguments, source, target, results, _Enhancer(arguments).render)
+    enhancer = _Enhancer(arguments)
+    outcome = live.relay(arguments, source, target, results, enhancer.render, takes_yuv=enhancer.takes_yuv)
     name = target.name if isinstance(target, Address) else files.printable(target)
     return live.conclude(f"Enhanced {outcome.summary} into {name}", outcome)
 

@@ -19,7 +19,7 @@ from unitfast.io.address import Address
 from unitfast.io.outputs import OutputFiles
 
 if TYPE_CHECKING:
-    from unitfast.video import Step
+    from unitfast.video import Step, TakesYuv
 
 SOURCES = "a camera's number, an address such as rtsp://... or udp://..., or - for standard input"
 TARGETS = "an address, or - for standard output"
@@ -144,6 +144,7 @@ def relay(
     results: OutputFiles,
     render: media.Render,
     stride: int = 1,
+    takes_yuv: "TakesYuv | None" = None,
 ) -> Outcome:
     from unitfast.live import Relay
 
@@ -158,7 +159,7 @@ def relay(
         if isinstance(target, Path):
             target = stack.enter_context(results.recording(target, say))
         bar = stack.enter_context(tqdm(desc=files.printable(source.name), unit="frame", disable=None))
-        job = Relay(source, target, work, say, stride, options, arguments.wait)
+        job = Relay(source, target, work, say, stride, options, arguments.wait, takes_yuv)
         try:
             job.run()
         except KeyboardInterrupt as error:

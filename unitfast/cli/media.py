@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,19 +23,19 @@ from unitfast.io.outputs import OutputFiles
 from unitfast.io.overlap import overlap
 
 if TYPE_CHECKING:
-    from unitfast.video import Step
+    from unitfast.video import Step, TakesYuv
 
 
 class Frame(NamedTuple):
     source: Path
     number: int | None  # in a video or a file of several pages
-    pixels: np.ndarray  # upright RGB, [H, W, 3]: uint8, or for an image, uint16
+    pixels: Any  # upright RGB, [H, W, 3]: uint8, or for an image, uint16. `YuvPixels` if `takes_yuv`
     alpha: np.ndarray | None = None
     seconds: float | None = None  # since the first frame of a video or an animation
 
 
 # It may return nothing if no pictures are saved.
-Render = Callable[[list[Frame]], list[np.ndarray]]
+Render = Callable[[list[Frame]], list[Any]]
 _Stills = list[tuple[Path, images.Page]]
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -85,6 +85,7 @@ class Run:
     saves: bool = True
     batch: int = 1
     stride: int = 1
+    takes_yuv: "TakesYuv | None" = None
     done: int = 0
     filled_the_disk: bool = False
     _notes: Counter[str] = field(default_factory=Counter)
@@ -189,7 +190,7 @@ class Run:
                 video.check_suffixes(path, target)
                 hidden = stack.enter_context(self._writing(path, note))
             bar = stack.enter_context(tqdm(desc=files.printable(Path(path.name)), unit="frame", disable=None))
-            video.process(path, hidden, work, note, progress, self.stride, self.batch)
+            video.process(path, hidden, work, note, progress, self.stride, self.batch, self.takes_yuv)
         self.done += 1
 
     def run(self) -> int:

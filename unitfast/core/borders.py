@@ -3,11 +3,16 @@
 Unlike the letterbox bars that `pad_value` names, these have been through a codec and may carry text.
 """
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
 from unitfast.io.images import upper_bytes
+
+if TYPE_CHECKING:
+    from unitfast.io.video.yuv import YuvPixels
+
+Pixels: TypeAlias = "np.ndarray | YuvPixels"  # [H, W, 3]
 
 _SAMPLES = 48  # along a line
 _NOISE = 8
@@ -37,6 +42,10 @@ class Borders(NamedTuple):
         return [area for area, depth in zip(areas, self, strict=True) if depth]
 
 
+def _bytes(pixels: Pixels) -> np.ndarray:
+    return upper_bytes(np.asarray(pixels))
+
+
 def _distances(lines: np.ndarray, level: int) -> np.ndarray:
     """[lines, samples, 3] to [lines, samples]."""
     red, green, blue = np.abs(np.moveaxis(lines, -1, 0).astype(np.int16, order="C") - level)
@@ -48,15 +57,15 @@ def _bar_level(line: np.ndarray) -> int | None:
     return colour[1] if max(colour) - min(colour) <= _NOISE else None
 
 
-def _depth(pixels: np.ndarray, known: int) -> int:
+def _depth(pixels: Pixels, known: int) -> int:
     """Of the bar at the top. Dark water is none, since it does not end in a sharp, straight edge.
 
     A `known` bar needs no edge, so that it outlasts a dark moment.
     """
     lines = pixels[: int(_DEEPEST * len(pixels)) + _EDGE, :: max(pixels.shape[1] // _SAMPLES, 1)]
-    if min(pixels.shape[:2]) < 8 * _EDGE or (level := _bar_level(upper_bytes(lines[1]))) is None:
+    if min(pixels.shape[:2]) < 8 * _EDGE or (level := _bar_level(_bytes(lines[1:2, :])[0])) is None:
         return 0
-    distances = _distances(upper_bytes(lines), level)
+    distances = _distances(_bytes(lines), level)
     flat, unlike = (distances <= _NOISE).mean(1), (distances > 2 * _NOISE).mean(1)
     # Each line could be the bar's last clean one. Text may fill some of those before it.
     is_last = (flat >= 0.9) & (flat.cumsum() >= 0.7 * np.arange(1, len(flat) + 1))
@@ -69,13 +78,13 @@ def _depth(pixels: np.ndarray, known: int) -> int:
     return known if is_still_there and depth <= known + 1 else depth
 
 
-def _opposite(pixels: np.ndarray, known_first: int, known_last: int) -> tuple[int, int]:
-    first, last = _depth(pixels, known_first), _depth(pixels[::-1], known_last)
+def _opposite(pixels: Pixels, known_first: int, known_last: int) -> tuple[int, int]:
+    first, last = _depth(pixels, known_first), _depth(pixels[::-1, :], known_last)
     return (first, last) if first + last <= _MOST_COVERED * len(pixels) else (0, 0)
 
 
-def find_borders(pixels: np.ndarray, known: Borders) -> Borders:
-    """`pixels` is [H, W, 3], and `known` what the frame before it had."""
+def find_borders(pixels: Pixels, known: Borders) -> Borders:
+    """`known` is what the frame before it had."""
     columns = pixels.swapaxes(0, 1)
     left, right = _opposite(columns, known.left, known.right)
     rows = pixels[:, left : len(columns) - right]

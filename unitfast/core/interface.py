@@ -167,8 +167,11 @@ class UnitInterface(nn.Module, ABC):
         return min(DOWNSCALES, key=lambda factor: max(factor / ideal, ideal / factor))
 
     def _sized_for(self: Self, height: int, width: int) -> Self:
-        """This module with that factor. It is not changed itself, since other threads may be using it."""
-        if (factor := self.downscale_for(height, width)) == self.downscale:
+        return self._with_downscale(self.downscale_for(height, width))
+
+    def _with_downscale(self: Self, factor: int) -> Self:
+        """The module is not changed itself, since other threads may be using it."""
+        if factor == self.downscale:
             return self
         twins = _twins.setdefault(self, {})
         if factor not in twins:  # kept, since the kernels inspect each new module's layers

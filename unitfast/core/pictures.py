@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 
 from unitfast.core import colour
+from unitfast.core.borders import Pixels
 from unitfast.core.steady import Steady
 from unitfast.io import images
 
@@ -93,17 +94,19 @@ def _chosen_correction(module: Enhancer, thumbnail: np.ndarray) -> np.ndarray:
     return colour.correction(*(x.reshape(3, -1).compress(scene.ravel(), 1) for x in (given, enhanced)))
 
 
-def _correction(module: Enhancer, pixels: np.ndarray, steady: Steady) -> np.ndarray:
+def _correction(module: Enhancer, pixels: Pixels, steady: Steady) -> np.ndarray:
     """The colour transform must exist before the last sweep, so it is chosen on a thumbnail's J."""
     height, width = pixels.shape[:2]
     step = max(round(math.sqrt(height * width) / _THUMBNAIL_SIDE), 1)
-    thumbnail = pixels[::step, ::step].copy()
+    thumbnail = np.asarray(pixels[::step, ::step]).copy()
     sample = thumbnail.reshape(-1, 3).T.astype(np.float32, order="C") / np.iinfo(pixels.dtype).max
     return steady.colour(sample, partial(_chosen_correction, module, thumbnail))
 
 
-def _grade(module: Enhancer, pixels: np.ndarray, look: Look, steady: Steady) -> np.ndarray:
-    """As `reference.graded` takes it. A strength above 1 adds contrast only."""
+def grade_of(module: Enhancer, pixels: Pixels, look: Look, steady: Steady) -> np.ndarray | None:
+    """As `reference.graded` takes it, or None for plain J. A strength above 1 adds contrast only."""
+    if not look.colour and look.strength == 1:
+        return None
     transform = colour.NEUTRAL
     if look.colour:
         transform = transform + min(look.strength, 1) * (_correction(module, pixels, steady) - transform)
@@ -159,8 +162,8 @@ def _enhance_batch(module: Enhancer, batch: np.ndarray, look: Look) -> np.ndarra
     for pixels in batch:
         steady = look.steady or Steady()
         borders.append(steady.borders(pixels))
-        if look.colour or look.strength != 1:
-            grades.append(_grade(module, pixels[borders[-1].inside(height, width)], look, steady))
+        if (own := grade_of(module, pixels[borders[-1].inside(height, width)], look, steady)) is not None:
+            grades.append(own)
 
     groups = [slice(0, count)] if len(set(borders)) == 1 else [slice(n, n + 1) for n in range(count)]
     for group in groups:

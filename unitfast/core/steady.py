@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unitfast.core.borders import Borders, find_borders
+from unitfast.core.borders import Borders, Pixels, find_borders
 
 _CUT = 0.08  # how far a channel's mean or spread must jump, on the 0..1 scale
 _CHOICES = 6  # of a transform within `frames`. Each costs about as much as enhancing a 720p frame
@@ -26,7 +26,7 @@ class Steady:
         self._transform = self._chosen = np.zeros((3, 4))
         self._seen = 0
 
-    def borders(self, pixels: np.ndarray) -> Borders:
+    def borders(self, pixels: Pixels) -> Borders:
         self._borders = find_borders(pixels, self._borders if pixels.shape == self._shape else Borders())
         self._shape = pixels.shape
         return self._borders

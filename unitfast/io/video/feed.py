@@ -10,7 +10,7 @@ from av.container import InputContainer
 
 from unitfast.io.address import Address
 from unitfast.io.backlog import Backlog, in_background
-from unitfast.io.video.footage import Step
+from unitfast.io.video.footage import Step, TakesYuv
 from unitfast.io.video.inbox import Inbox
 from unitfast.io.video.packets import Log, logged_errors
 from unitfast.io.video.reader import ANY_TAGS, Reader
@@ -104,6 +104,6 @@ class Feed(Backlog[Step]):
             self._items[0] = self._items[0]._replace(sound=[*late.sound, *self._items[0].sound])
             self._dropped += late.pixels is not None
 
-    def steps(self, stride: int) -> Iterator[Step]:
+    def steps(self, stride: int, takes_yuv: TakesYuv | None = None) -> Iterator[Step]:
         self._stride = stride
-        return self.relay(self.reader.steps(stride), self._patience)
+        return self.relay(self.reader.steps(stride, takes_yuv), self._patience)

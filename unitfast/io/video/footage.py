@@ -1,18 +1,21 @@
 """What passes from a reader to a writer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
 import numpy as np
 
+from unitfast.io.video.yuv import YuvPixels
+
 UNSPECIFIED = 2  # FFmpeg's code for a colour property that is not known
+TakesYuv = Callable[[int, int], bool]  # whether frames of a height and width may come as `YuvPixels`
 
 
 class Step(NamedTuple):
     sound: Sequence[av.Packet] = ()  # what the file holds before this frame
-    pixels: np.ndarray | None = None  # upright uint8 RGB, [H, W, 3]
+    pixels: np.ndarray | YuvPixels | None = None  # upright uint8 RGB, [H, W, 3]
     number: int = 0  # in the source, counting frames that were lost or passed over
     time: int = 0  # in ticks since the first frame
     duration: int = 0

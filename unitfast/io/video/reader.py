@@ -17,9 +17,10 @@ from av.video.reformatter import VideoReformatter
 from unitfast.io import images
 from unitfast.io.video.damage import Damage
 from unitfast.io.video.fields import Deinterlacer
-from unitfast.io.video.footage import Footage, Step, describe, fraction
+from unitfast.io.video.footage import Footage, Step, TakesYuv, describe, fraction
 from unitfast.io.video.packets import Log, Packets, Relay, logged_errors
 from unitfast.io.video.timing import Clock, Timeline
+from unitfast.io.video.yuv import YuvPixels
 
 _MOST_WAITING_PACKETS = 256
 _USUAL_RATE, _CLOCK_RATE = 25, 1000  # a second
@@ -89,7 +90,7 @@ class Reader:
             self._rate = Fraction(_USUAL_RATE)
         self._is_joined, self._is_piped = is_joined, (container.size or 0) <= 0
         self._interval = max(round(1 / (self._rate * self._tick)), 1)
-        self._deinterlacer = Deinterlacer()
+        self._deinterlacer, self._to_rgb = Deinterlacer(), VideoReformatter()
         self._start: int | None = None
         self.declared_frames = stream.frames
         self.damage = Damage(self._rate)
@@ -215,9 +216,16 @@ class Reader:
         declared = self._packets.declared_end() - float(self._start * self._tick)
         self.damage.end(self._packets.is_cut(float(1 / self._rate)), declared)
 
-    def steps(self, stride: int = 1) -> Iterator[Step]:
+    def _pixels(self, frame: av.VideoFrame, takes_yuv: TakesYuv | None) -> np.ndarray | YuvPixels:
+        is_as_shown = self._turn == _Turn() and self._size == (frame.width, frame.height)
+        if takes_yuv and is_as_shown and YuvPixels.can_hold(frame) and takes_yuv(frame.height, frame.width):
+            return YuvPixels(frame)
+        rgb = self._to_rgb.reformat(frame, *self._size, "rgb24", src_color_range=frame.color_range, threads=1)
+        return self._turn.apply(rgb.to_ndarray())
+
+    def steps(self, stride: int = 1, takes_yuv: TakesYuv | None = None) -> Iterator[Step]:
         """With the frames whose numbers are multiples of `stride`."""
-        to_rgb, sound = VideoReformatter(), []
+        sound = []
         for item in self._numbered():
             if isinstance(item, av.Packet):
                 sound.append(item)
@@ -229,10 +237,7 @@ class Reader:
                 if number % stride:
                     continue
                 time, duration = frame.pts or 0, frame.duration * stride
-                frame = to_rgb.reformat(
-                    frame, *self._size, "rgb24", src_color_range=frame.color_range, threads=1
-                )
-                pixels = self._turn.apply(frame.to_ndarray())
+                pixels = self._pixels(frame, takes_yuv)
                 yield Step(sound, pixels, number, time, duration, float(time * self._tick))
                 del frame, pixels
             sound = []

@@ -15,7 +15,9 @@ _MOST_STRIDE = 3  # beyond it, seeking is cheaper than decoding every frame
 
 
 def _frames(reader: Reader, stride: int, count: int) -> Iterator[np.ndarray]:
-    return islice((step.pixels for step in reader.steps(stride) if step.pixels is not None), count)
+    return islice(
+        (np.asarray(step.pixels) for step in reader.steps(stride) if step.pixels is not None), count
+    )
 
 
 def _by_key_frame(reader: Reader, times: list[int]) -> list[list[int]]:

@@ -13,6 +13,7 @@ from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from unitfast.io.address import Address
 from unitfast.io.video.footage import UNSPECIFIED, Footage, Step, describe, fraction
 from unitfast.io.video.sound import Sound
+from unitfast.io.video.yuv import YuvPixels
 
 _RGB_MATRIX, _BT709_MATRIX = 0, 1
 _H264 = "libx264", {"crf": "18", "preset": "veryfast", "tune": "zerolatency"}  # lookahead takes 400 MB at 4K
@@ -171,10 +172,15 @@ class Writer:
             packet.pts, packet.dts = pts + start, dts + start
             self._container.mux(packet)
 
-    def _as_frame(self, pixels: np.ndarray, time: int, duration: int) -> av.VideoFrame:
+    def _as_frame(self, pixels: np.ndarray | YuvPixels, time: int, duration: int) -> av.VideoFrame:
         if not self.frames:
             self._describe(*pixels.shape[:2])
-        frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
+        if isinstance(pixels, YuvPixels):
+            frame = pixels.frame
+            if frame.colorspace != self._encoder.colorspace:
+                frame = frame.reformat(format="rgb24", src_color_range=frame.color_range, threads=1)
+        else:
+            frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
         frame.colorspace = self._encoder.colorspace
         size = self._encoder.width, self._encoder.height
         # Reading repeats each row of 4:2:0 chroma, so taking every other is exact, and faster than a filter.
@@ -184,6 +190,7 @@ class Writer:
             *size,
             self._encoder.pix_fmt,
             interpolation=method,
+            src_color_range=frame.color_range,
             dst_color_range=ColorRange.MPEG,
             threads=1,
         )
