@@ -98,21 +98,24 @@ def transcode(source, target, instead=()):
 
 
 @pytest.mark.parametrize("footage", ["still camera", "panning"])
-def test_enhance_video(take_turns, shared, tmp_path, footage):
+@pytest.mark.parametrize("downscale", [None, 4])
+def test_enhance_video(take_turns, shared, tmp_path, footage, downscale):
     """The plain run decodes the source and encodes enhanced frames made earlier, which take more bits."""
     source, target = tmp_path / "in.mp4", tmp_path / "out.mp4"
     if footage == "panning":
         panning_clip(shared, source, 1920, 1080, FRAMES)
     else:
         transcode(shared("data/fullres/brackish_1_1920x1080.avi"), source)
-    module = unitfast.UnitModule.pretrained()
+    module, flags = unitfast.UnitModule.pretrained(), []
+    if downscale:
+        module.downscale, flags = downscale, ["--downscale", str(downscale)]
     with video.Reader.open(source) as reader:
         pictures = (module.enhance(step.pixels) for step in reader.steps() if step.pixels is not None)
         enhanced = [av.VideoFrame.from_ndarray(rgb, "rgb24").reformat(format="yuv420p") for rgb in pictures]
     limit = partial(transcode, source, target)
-    ours = partial(command, "enhance", source, "-o", target, "--overwrite")
+    ours = partial(command, "enhance", source, "-o", target, "--overwrite", *flags)
     works = {"ours": ours, "plain": partial(limit, enhanced), "limit": limit}
-    take_turns(f"enhance, {FRAMES} frames of 1080p, {footage}", works, rounds=3)
+    take_turns(f"{' '.join(['enhance', *flags])}, {FRAMES} frames of 1080p, {footage}", works, rounds=3)
 
 
 @pytest.mark.parametrize("flags", ["--colour", "--strength 1.5"])

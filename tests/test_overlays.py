@@ -96,14 +96,23 @@ def test_a_videos_bars_outlast_a_dark_moment():
     assert steady.borders(np.ascontiguousarray(SCENE[:120, :240])) == Borders()
 
 
+def test_bars_that_appear_in_grey_water_are_found():
+    water, bars, steady = SMALL[..., 1:2].repeat(3, 2), Borders(left=40), Steady()
+    black, dark = np.zeros_like(water), barred(water, Borders(10, 10, 10, 10))
+    assert [steady.borders(pixels) for pixels in (water, water, water)] == [Borders()] * 3
+    assert steady.borders(barred(water, bars)) == bars  # at once, since an edge changed
+    steady = Steady()
+    assert [steady.borders(pixels) for pixels in (black, black, *8 * [dark])][-1] == (10, 10, 10, 10)
+
+
 def test_a_batch_with_unlike_bars(module):
     batch = np.stack([barred(SMALL, Borders(left=40)), barred(SMALL, Borders(right=40))])
     assert np.array_equal(module.enhance(batch), [module.enhance(pixels) for pixels in batch])
 
 
 def test_the_factor_follows_the_size_until_one_is_set(module, tmp_path):
-    sizes = [(300, 400), (480, 640), (1080, 1920), (2160, 3840)]
-    assert [module.downscale_for(*size) for size in sizes] == [1, 2, 4, 8]
+    sizes = [(300, 400), (480, 640), (720, 1280), (1080, 1920), (2160, 3840)]
+    assert [module.downscale_for(*size) for size in sizes] == [1, 2, 4, 8, 8]
     fixed = UnitModule.pretrained(downscale=2)
     assert np.array_equal(module.enhance(SCENE), fixed.enhance(SCENE))
     assert (module.downscale, fixed.downscale_for(2160, 3840)) == (1, 2)

@@ -8,7 +8,7 @@ from clips import av, distance, play, record, scene
 
 from unitfast import Steady, UnitModule, frames, video
 from unitfast.cli import main
-from unitfast.core.borders import find_borders
+from unitfast.core.borders import Borders, find_borders
 from unitfast.io.video.yuv import YuvPixels
 
 BT709, UNSPECIFIED, BT601, BT2020 = 1, 2, 6, 9
@@ -101,7 +101,7 @@ def test_bars_are_kept_and_stay_out_of_the_picture(depth):
     module, picture = UnitModule.pretrained(downscale=2), textured(96, 128)
     picture[:depth] = picture[-depth:] = picture[:, :20] = 0
     pixels = as_yuv(picture)
-    assert find_borders(pixels, Steady()._borders) == (depth, depth, 20, 0)
+    assert find_borders(pixels, Borders()) == (depth, depth, 20, 0)
     found = frames.enhance(module, pixels, False, 1, Steady())
 
     rows = slice(depth + depth % 2, -depth - depth % 2)

@@ -19,14 +19,21 @@ struct Between {
   }
 };
 
-// rows(image, y) gives t(c, place) along a full-size row.
-template <class T>
+// rows(image, y) gives t(c, place) along a full-size row. If `Unzipped`, each two vectors hold their even
+// pixels and then their odd ones, and two neighbouring rows may be in use together.
+template <bool Unzipped = false, class T>
 auto upsampled_rows(const View<T, 4>& t, Index factor) {
-  const Index count = t.size[3], pitch = resampled_pitch(count * factor);
-  auto widened =
-      cache_rows<T>(2, 3 * pitch, [=, scratch = Buffer<T>(resampled_pitch(count))](Index n, Index y, T* row) {
-        for (Index c = 0; c < 3; ++c) widen<T>(t.at(n, c, y), count, factor, scratch, row + c * pitch);
-      });
+  const Index count = t.size[3], pitch = round_up(resampled_pitch(count * factor), 2 * kLanes<T>);
+  auto widened = cache_rows<T>(2 + Unzipped, 3 * pitch,
+                               [=, scratch = Buffer<T>(resampled_pitch(count))](Index n, Index y, T* row) {
+                                 for (Index c = 0; c < 3; ++c)
+                                   widen<T>(t.at(n, c, y), count, factor, scratch, row + c * pitch);
+                                 for (Index x = 0; Unzipped && x < 3 * pitch; x += 2 * kLanes<T>) {
+                                   const Vec<T> low = load(row + x), high = load(row + x + kLanes<T>);
+                                   store(row + x, shuffle<T, Unzip<0>>(low, high));
+                                   store(row + x + kLanes<T>, shuffle<T, Unzip<1>>(low, high));
+                                 }
+                               });
   return [=, widened = std::move(widened)](Index n, Index y) mutable {
     const Between<T> between(y, factor, t.size[2]);
     const T *above = widened(n, between.above), *below = widened(n, between.below);

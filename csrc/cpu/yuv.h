@@ -21,7 +21,7 @@ struct Affine {
   }
   template <class V>
   V operator()(Index c, V first, V second, V third) const {
-    return terms[c][3] + terms[c][0] * first + terms[c][1] * second + terms[c][2] * third;
+    return terms[c][3] + terms[c][2] * third + terms[c][1] * second + terms[c][0] * first;
   }
 };
 
@@ -64,76 +64,93 @@ void shrink_yuv(int threads, Yuv frame, View<T, 2> to_rgb, Index factor, View<T,
   });
 }
 
-template <class T>
-__attribute__((noinline)) void read_luma(const std::uint8_t* __restrict bytes, Index width,
-                                         T* __restrict levels) {
-  for (Index x = 0; x < width; ++x) levels[x] = bytes[x];
-}
+// `count` words of a row, as the lanes of a vector. Two pixels' luma is one word.
+template <class T, class Word>
+struct Lanes {
+  typedef Word Narrow __attribute__((vector_size(kLanes<T> * sizeof(Word))));
+  using Wide = Vec<Integer<T>>;
 
-// Each sample stands for two pixels.
-template <class T>
-__attribute__((noinline)) void read_chroma(const std::uint8_t* __restrict bytes, Index width,
-                                           T* __restrict levels) {
-  for (Index x = 0; x < width / 2; ++x) levels[2 * x] = levels[2 * x + 1] = bytes[x];
-}
-
-// The rounded means of runs of `Run` values, of which each is the sum of `Run` rows. NaN gives 0.
-template <int Run, class T>
-__attribute__((noinline)) void write_levels(const T* __restrict levels, Index width,
-                                            std::uint8_t* __restrict bytes) {
-  for (Index x = 0; x < width / Run; ++x) {
-    const T mean = Run == 1 ? levels[x] : (levels[2 * x] + levels[2 * x + 1]) / 4;
-    const T level = mean > 0 ? mean : 0;
-    bytes[x] = std::uint8_t(std::int32_t((level < 255 ? level : 255) + T(0.5)));
+  static Wide read(const std::uint8_t* from, Index count) {
+    Narrow words{};
+    std::memcpy(&words, from, count * sizeof(Word));
+    Wide wide;
+    unroll<kLanes<T>>([&](auto i) { wide[int(i)] = words[int(i)]; });
+    return wide;
   }
-}
+  static void write(std::uint8_t* to, Index count, Wide wide) {
+    // By halves, or GCC goes lane by lane.
+    const auto halves = __builtin_convertvector(wide, typename Lanes<T, std::uint16_t>::Narrow);
+    const Narrow words = __builtin_convertvector(halves, Narrow);
+    std::memcpy(to, &words, count * sizeof(Word));
+  }
+};
 
-// `given` and `made` are three rows of levels, `pitch` apart. The second row of a pair adds its chroma.
-template <bool Second, class T, class Transmission>
-__attribute__((flatten, noinline)) void restore_yuv_row(const T* given, const Affine<T> rgb,
-                                                        const Affine<T> yuv, const std::array<T, 3> light,
-                                                        const Transmission t_at, const Grading<T> grading,
-                                                        Index width, Index pitch, T* made) {
-  for (Index x = 0; x < width; x += kLanes<T>) {
-    const Vec<T> luma = load(given + x), blue = load(given + pitch + x), red = load(given + 2 * pitch + x);
-    // Without a grade, what lies outside 0..1 stays outside, and one clamp at the end is enough.
-    std::array<Vec<T>, 3> image, values;
-    unroll<3>([&](auto c) { image[c] = rgb(c, luma, blue, red); });
-    if (grading.is_set) unroll<3>([&](auto c) { image[c] = clamped<T>(image[c]); });
-    unroll<3>([&](auto c) { values[c] = invert(image[c], t_at(c, Place<T, false>{x, width}), light[c]); });
-    grading.apply(values, [&](Index c) { return image[c]; });
-    unroll<3>([&](auto c) {
-      const Vec<T> level = yuv(c, values[0], values[1], values[2]);
-      Second && c > 0 ? add_to(made + c * pitch + x, level) : store(made + c * pitch + x, level);
+// Each lane is a chroma sample, with the four pixels that share it.
+template <bool Graded, class T, class Transmission>
+__attribute__((flatten, noinline)) void restore_row_pair(const Yuv frame, Index pair, const Affine<T> rgb,
+                                                         const Affine<T> yuv, const std::array<T, 3> light,
+                                                         const std::array<Transmission, 2> t_at,
+                                                         const Grading<T> grading, const Yuv out) {
+  using Luma = Lanes<T, std::uint16_t>;
+  using Chroma = Lanes<T, std::uint8_t>;
+  using Wide = typename Luma::Wide;
+  const auto real = [](Wide levels) { return __builtin_convertvector(levels, Vec<T>); };
+  const auto rounded = [](Vec<T> levels) { return __builtin_convertvector(levels + T(0.5), Wide); };
+  const auto rows_of = [pair](const Yuv& planes) {
+    return std::array{planes.luma.at(2 * pair), planes.luma.at(2 * pair + 1), planes.blue.at(pair),
+                      planes.red.at(pair)};
+  };
+  const auto from = rows_of(frame), to = rows_of(out);
+  const auto restore_lanes = [=](Index x, auto count) {
+    const Vec<T> blue = real(Chroma::read(from[2] + x, count));
+    const Vec<T> red = real(Chroma::read(from[3] + x, count));
+    Vec<T> sums[3] = {};
+    unroll<2>([&](auto row) {
+      const Wide given = Luma::read(from[row] + 2 * x, count);
+      Wide made{};
+      unroll<2>([&](auto odd) {
+        constexpr int shift = 8 * (decltype(odd)::value ^ (__BYTE_ORDER__ == __ORDER_BIG_ENDIAN__));
+        const Vec<T> luma = real(given >> shift & 255);
+        const Place<T, false> at{2 * x + odd * kLanes<T>, 0};
+        std::array<Vec<T>, 3> image, values;
+        unroll<3>([&](auto c) {
+          image[c] = rgb(c, luma, blue, red);
+          // Without a grade, what lies outside 0..1 stays outside, and the last clamp is enough.
+          if (Graded) image[c] = clamped<T>(image[c]);
+          values[c] = invert(image[c], t_at[row](c, at), light[c]);
+          if (!Graded) values[c] = clamped<T>(values[c]);
+        });
+        if (Graded) grading.apply(values, [&](Index c) { return image[c]; });
+        unroll<3>([&](auto c) { sums[c] = row || odd ? sums[c] + values[c] : values[c]; });
+        made |= rounded(yuv(0, values[0], values[1], values[2])) << shift;
+      });
+      Luma::write(to[row] + 2 * x, count, made);
     });
-  }
+    unroll<2>([&](auto c) {
+      const Vec<T> level = yuv(c + 1, sums[0] / 4, sums[1] / 4, sums[2] / 4);  // up to 255.5 in full range
+      Chroma::write(to[2 + c] + x, count, rounded(at_most(level, splat<T>(255))));
+    });
+  };
+  const Index width = frame.blue.size[1], whole = width - width % kLanes<T>;
+  for (Index x = 0; x < whole; x += kLanes<T>) restore_lanes(x, std::integral_constant<Index, kLanes<T>>{});
+  if (whole < width) restore_lanes(whole, width - whole);
 }
 
 template <class T>
 void restore_yuv(int threads, Yuv frame, View<T, 2> to_rgb, View<T, 2> to_yuv, View<T, 2> light,
                  Optional<T, 3> grade, View<T, 4> t, Index factor, Yuv out) {
-  const Index width = frame.luma.size[1], pitch = round_up(width, 16);
   const Affine<T> rgb(to_rgb), yuv(to_yuv);
   const Grading<T> grading(grade, 0);
   const std::array<T, 3> a{*light.at(0, 0), *light.at(0, 1), *light.at(0, 2)};
-  const Bands bands(1, frame.blue.size[0], 2 * width, kImageBandPixels);
+  const Bands bands(1, frame.blue.size[0], 2 * frame.luma.size[1], kImageBandPixels);
   parallel(threads, bands, [&](Share share) {
-    const Buffer<T> given(3 * pitch), made(3 * pitch, false);
-    auto t_rows = upsampled_rows(t, factor);
+    auto t_rows = upsampled_rows<true>(t, factor);
+    using Transmission = decltype(t_rows(0, 0));
+    const auto restore_pair =
+        grade ? restore_row_pair<true, T, Transmission> : restore_row_pair<false, T, Transmission>;
     for (const Band band : share) {
-      for (Index pair = band.first_row; pair < band.end_row; ++pair) {
-        read_chroma<T>(frame.blue.at(pair), width, given + pitch);
-        read_chroma<T>(frame.red.at(pair), width, given + 2 * pitch);
-        unroll<2>([&](auto second) {
-          const Index y = 2 * pair + second;
-          read_luma<T>(frame.luma.at(y), width, given);
-          restore_yuv_row<decltype(second)::value, T>(given, rgb, yuv, a, t_rows(0, y), grading, width, pitch,
-                                                      made);
-          write_levels<1, T>(made, width, out.luma.at(y));
-        });
-        write_levels<2, T>(made + pitch, width, out.blue.at(pair));
-        write_levels<2, T>(made + 2 * pitch, width, out.red.at(pair));
-      }
+      for (Index pair = band.first_row; pair < band.end_row; ++pair)
+        restore_pair(frame, pair, rgb, yuv, a, {t_rows(0, 2 * pair), t_rows(0, 2 * pair + 1)}, grading, out);
     }
   });
 }

@@ -8,7 +8,7 @@ from PIL import Image, ImageStat
 
 from unitfast.core.borders import Borders, find_borders
 
-WORKING_SIZE = 300  # the sqrt(H * W) that `enhance` brings a picture near for the network
+WORKING_SIZE = 250  # the sqrt(H * W) that `enhance` brings a picture near for the network
 LEAST_SIDE = 32
 _KEPT_SIZE = 360
 _BLANK = 1.0  # a standard deviation, in levels

@@ -15,8 +15,10 @@ if TYPE_CHECKING:
 Pixels: TypeAlias = "np.ndarray | YuvPixels"  # [H, W, 3]
 
 _SAMPLES = 48  # along a line
+_MOST_UNSEARCHED = 7  # frames in a row
 _NOISE = 8
 _EDGE = 3  # lines over which a codec or a resize smears the edge
+_LEAST_SIDE = 8 * _EDGE
 _DEEPEST, _MOST_COVERED = 0.75, 0.9  # of the picture, by one bar and by two opposite ones
 
 
@@ -42,6 +44,10 @@ class Borders(NamedTuple):
         return [area for area, depth in zip(areas, self, strict=True) if depth]
 
 
+def _sampled(pixels: Pixels) -> Pixels:
+    return pixels[:, :: max(pixels.shape[1] // _SAMPLES, 1)]
+
+
 def _bytes(pixels: Pixels) -> np.ndarray:
     return upper_bytes(np.asarray(pixels))
 
@@ -62,8 +68,8 @@ def _depth(pixels: Pixels, known: int) -> int:
 
     A `known` bar needs no edge, so that it outlasts a dark moment.
     """
-    lines = pixels[: int(_DEEPEST * len(pixels)) + _EDGE, :: max(pixels.shape[1] // _SAMPLES, 1)]
-    if min(pixels.shape[:2]) < 8 * _EDGE or (level := _bar_level(_bytes(lines[1:2, :])[0])) is None:
+    lines = _sampled(pixels)[: int(_DEEPEST * len(pixels)) + _EDGE, :]
+    if min(pixels.shape[:2]) < _LEAST_SIDE or (level := _bar_level(_bytes(lines[1:2, :])[0])) is None:
         return 0
     distances = _distances(_bytes(lines), level)
     flat, unlike = (distances <= _NOISE).mean(1), (distances > 2 * _NOISE).mean(1)
@@ -92,3 +98,33 @@ def find_borders(pixels: Pixels, known: Borders) -> Borders:
     if top or bottom:  # they may have hidden the sides' edges
         left, right = _opposite(columns[:, top : len(rows) - bottom], known.left, known.right)
     return Borders(top, bottom, left, right)
+
+
+def _edge_levels(pixels: Pixels) -> np.ndarray:
+    """The grey that a bar would have at each edge, or a value far from any."""
+    pairs = (_sampled(lines)[1 :: len(lines) - 3, :] for lines in (pixels, pixels.swapaxes(0, 1)))
+    levels = (_bar_level(line) for pair in pairs for line in _bytes(pair))
+    return np.array([-255 if level is None else level for level in levels])
+
+
+class BorderWatch:
+    """`find_borders` for a video. Grey water makes the search a long one, so after one that found nothing
+    it rests for a few frames, unless an edge changes its grey."""
+
+    def __init__(self) -> None:
+        self._shape: tuple[int, ...] = ()
+        self._borders, self._levels, self._rest = Borders(), np.zeros(4), 0
+
+    def __call__(self, pixels: Pixels) -> Borders:
+        if pixels.shape != self._shape:
+            self._shape, self._borders, self._rest = pixels.shape, Borders(), 0
+        elif not any(self._borders) and min(pixels.shape[:2]) >= _LEAST_SIDE:
+            levels = _edge_levels(pixels)
+            if self._rest and np.abs(levels - self._levels).max() <= _NOISE:
+                self._rest -= 1
+                return self._borders
+            self._levels, self._rest = levels, _MOST_UNSEARCHED
+        else:
+            self._rest = 0
+        self._borders = find_borders(pixels, self._borders)
+        return self._borders

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from unitfast.core.borders import Borders, Pixels, find_borders
+from unitfast.core.borders import BorderWatch
 
 _CUT = 0.08  # how far a channel's mean or spread must jump, on the 0..1 scale
 _CHOICES = 6  # of a transform within `frames`. Each costs about as much as enhancing a 720p frame
@@ -20,16 +20,10 @@ class Steady:
         if not isinstance(frames, int | float | np.number) or not 1 <= frames < float("inf"):
             raise ValueError(f"frames must be a finite number from 1 up, got {frames!r}")
         self.frames = frames
-        self._shape: tuple[int, ...] = ()
-        self._borders = Borders()
+        self.borders = BorderWatch()
         self._scene = np.full(6, np.inf)
         self._transform = self._chosen = np.zeros((3, 4))
         self._seen = 0
-
-    def borders(self, pixels: Pixels) -> Borders:
-        self._borders = find_borders(pixels, self._borders if pixels.shape == self._shape else Borders())
-        self._shape = pixels.shape
-        return self._borders
 
     def colour(self, sample: np.ndarray, choose: Callable[[], np.ndarray]) -> np.ndarray:
         """Takes a frame's [3, pixels], and a function for the transform that it would get alone."""
