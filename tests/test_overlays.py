@@ -105,6 +105,16 @@ def test_bars_that_appear_in_grey_water_are_found():
     assert [steady.borders(pixels) for pixels in (black, black, *8 * [dark])][-1] == (10, 10, 10, 10)
 
 
+@pytest.mark.parametrize("depth", [0, 12, 30])
+def test_a_videos_bars_change_with_the_cut(depth):
+    def frame(rows):
+        return barred(SCENE[: 200 - 2 * rows, :300], Borders(rows, rows))
+
+    steady = Steady()
+    found = [steady.borders(frame(rows)).top for rows in (20, 20, 20, depth)]
+    assert found == [20, 20, 20, depth]
+
+
 def test_a_batch_with_unlike_bars(module):
     batch = np.stack([barred(SMALL, Borders(left=40)), barred(SMALL, Borders(right=40))])
     assert np.array_equal(module.enhance(batch), [module.enhance(pixels) for pixels in batch])

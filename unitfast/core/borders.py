@@ -100,31 +100,34 @@ def find_borders(pixels: Pixels, known: Borders) -> Borders:
     return Borders(top, bottom, left, right)
 
 
-def _edge_levels(pixels: Pixels) -> np.ndarray:
-    """The grey that a bar would have at each edge, or a value far from any."""
-    pairs = (_sampled(lines)[1 :: len(lines) - 3, :] for lines in (pixels, pixels.swapaxes(0, 1)))
-    levels = (_bar_level(line) for pair in pairs for line in _bytes(pair))
+def _edge_levels(pixels: Pixels, borders: Borders) -> np.ndarray:
+    """The greys of the lines on both sides of each bar's edge, with a value far from any for colour."""
+    levels = []
+    for lines, depths in ((pixels, borders[:2]), (pixels.swapaxes(0, 1), borders[2:])):
+        lines = _sampled(lines)
+        for shift in (-_EDGE, _EDGE) if any(depths) else (0,):
+            first, last = (max(depth + shift, 1) for depth in depths)
+            levels += map(_bar_level, _bytes(lines[first :: max(len(lines) - 1 - last - first, 1), :][:2, :]))
     return np.array([-255 if level is None else level for level in levels])
 
 
 class BorderWatch:
-    """`find_borders` for a video. Grey water makes the search a long one, so after one that found nothing
-    it rests for a few frames, unless an edge changes its grey."""
+    """`find_borders` for a video. A search costs a third of a frame's enhancing, so it rests for a few
+    frames after one that changed nothing, unless an edge changes its grey."""
 
     def __init__(self) -> None:
         self._shape: tuple[int, ...] = ()
-        self._borders, self._levels, self._rest = Borders(), np.zeros(4), 0
+        self._borders, self._levels, self._rest = Borders(), np.zeros(0), 0
 
     def __call__(self, pixels: Pixels) -> Borders:
-        if pixels.shape != self._shape:
-            self._shape, self._borders, self._rest = pixels.shape, Borders(), 0
-        elif not any(self._borders) and min(pixels.shape[:2]) >= _LEAST_SIDE:
-            levels = _edge_levels(pixels)
-            if self._rest and np.abs(levels - self._levels).max() <= _NOISE:
-                self._rest -= 1
-                return self._borders
-            self._levels, self._rest = levels, _MOST_UNSEARCHED
+        is_new, self._shape = pixels.shape != self._shape, pixels.shape
+        if is_new or min(pixels.shape[:2]) < _LEAST_SIDE:
+            self._borders, self._rest = find_borders(pixels, Borders()), 0
+            return self._borders
+        known, levels = self._borders, _edge_levels(pixels, self._borders)
+        if self._rest and np.abs(levels - self._levels).max() <= _NOISE:
+            self._rest -= 1
         else:
-            self._rest = 0
-        self._borders = find_borders(pixels, self._borders)
+            self._borders, self._levels = find_borders(pixels, known), levels
+            self._rest = _MOST_UNSEARCHED if self._borders == known else 0
         return self._borders

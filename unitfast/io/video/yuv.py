@@ -1,6 +1,5 @@
 """A decoded frame that stays in 4:2:0, since going to RGB and back costs more than enhancing it."""
 
-import copy
 from functools import cache
 from typing import Any, cast
 
@@ -70,8 +69,8 @@ class YuvPixels:
         return self.shape[0]
 
     def _with_axes(self, axes: list[tuple[int, range]]) -> "YuvPixels":
-        view = copy.copy(self)
-        view._axes = axes
+        view = object.__new__(YuvPixels)
+        view.__dict__ = self.__dict__ | {"_axes": axes}
         return view
 
     def __getitem__(self, parts: tuple[slice, slice]) -> "YuvPixels":
