@@ -4,7 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
+import torch
+from leads import LEADS
+
 from unitfast import cli
+from unitfast.integrations.ultralytics.model import MODULE_SETTINGS
 
 SHORT = (
     "--model yolov5n --imgsz 256 --epochs 12 --seeds 0 1 optimizer=AdamW lr0=0.002 momentum=0.9 "
@@ -28,23 +32,48 @@ STEPS = {
     ),
     "compare": (SHORT, ["plain", UCRT, PAPER, "unit", "bg-yolo"]),
     "finetune": (f"{SHORT} --epochs 3 lr0=0.0005", ["plain", "unit"]),
-    "worth": (
-        "--model yolov8n.pt --seeds 0 1 2",
-        ["plain", "constant", "unit", "unit downscale=2", "unit downscale=4"],
-    ),
 }
+PRETRAINED = (
+    "--trust-weights --imgsz 192 --epochs 20 --seeds 0 1 2 --holdout 0.15 optimizer=AdamW lr0=0.004 "
+    "momentum=0.9 batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 close_mosaic=4 cache=ram"
+)
+WORTH = ["plain val=True label=plain", "constant", "unit", "unit downscale=2", "unit downscale=4"]
+STEPS |= {"worth": (PRETRAINED, WORTH)} | {f"lead-{name}": (PRETRAINED, ["unit"]) for name in LEADS}
+
+
+def pretrained_start(step, runs, seeds):
+    import backbone
+
+    if step == "worth":
+        backbone.write(runs / "mobilenet.pt")
+        return runs / "mobilenet.pt"
+    for seed in seeds:
+        torch.manual_seed(seed)
+        module = LEADS[step.removeprefix("lead-")](**MODULE_SETTINGS, downscale=4)
+        backbone.write(runs / f"{step}-{seed}.pt", module)
+    return runs / f"{step}-{{seed}}.pt"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("step", choices=STEPS)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--runs", type=Path, default=Path("runs", "accuracy"), help="a folder for all steps")
     arguments, others = parser.parse_known_args()
-    settings, methods = STEPS[arguments.step]
-    words = [*settings.split(), "--methods", *methods, "--test-on", "haze", "cast"]
-    if arguments.step == "finetune":
-        words += ["--model", str(arguments.runs / "compare/plain/seed-{seed}/weights/last.pt")]
-    return cli.main(["compare", *words, "-o", str(arguments.runs / arguments.step), *others])
+    step, data, runs = arguments.step, arguments.data, arguments.runs
+    settings, methods = STEPS[step]
+    words = [*settings.split(), "--data", data, "--methods", *methods, "--test-on"]
+    if settings == PRETRAINED:  # the held-out images choose, and `val` reports
+        words += ["haze", "cast", data, f"haze:{data}", f"cast:{data}"]
+        words += ["--model", str(pretrained_start(step, runs, arguments.seeds or range(3)))]
+    else:
+        words += ["haze", "cast"]
+    if step == "finetune":
+        words += ["--model", str(runs / "compare/plain/seed-{seed}/weights/last.pt")]
+    if arguments.seeds:
+        words += ["--seeds", *map(str, arguments.seeds)]
+    return cli.main(["compare", *words, "-o", str(runs / step), *others])
 
 
 if __name__ == "__main__":

@@ -6,6 +6,10 @@ from timm.data import IMAGENET_DEFAULT_STD
 from torchvision.ops import Conv2dNormActivation
 from ultralytics.nn.tasks import DetectionModel
 
+from unitfast.integrations.ultralytics import trust_weights
+from unitfast.integrations.ultralytics.model import UnitDetectionModel, on_layers_of
+from unitfast.io.files import replacing
+
 BACKBONE = "timm/mobilenetv3_small_100.lamb_in1k"
 UP = [-1, 1, "nn.Upsample", [None, 2, "nearest"]]
 DESCRIPTION = {
@@ -30,12 +34,12 @@ DESCRIPTION = {
 }
 
 
-def write(path):
-    """timm names its tensors differently, but has torchvision's layers in the same order."""
+def pretrained_detector():
     with torch.random.fork_rng():
         torch.manual_seed(0)
         model = DetectionModel(DESCRIPTION, verbose=False)
     backbone = model.model[0].m
+    # timm names its tensors differently, but has torchvision's layers in the same order.
     source = timm.create_model(f"hf-hub:{BACKBONE}", pretrained=True).state_dict()
     backbone.load_state_dict(dict(zip(backbone.state_dict(), source.values(), strict=False)))
     # ultralytics sets BatchNorm's eps to 100 times timm's, which would swamp these variances.
@@ -45,5 +49,18 @@ def write(path):
             layer[1].running_mean *= 10
             layer[1].running_var *= 100
     backbone[0][0].weight.data /= torch.tensor(IMAGENET_DEFAULT_STD).view(3, 1, 1)  # BatchNorm takes the mean
+    return model
+
+
+def write(path, module=None):
+    """A run must resume from the same bytes, so a file that exists is kept."""
+    if path.exists():
+        return
+    model = pretrained_detector()
+    if module is not None:
+        with trust_weights():  # torchvision's layers are not among the known ones
+            model = on_layers_of(model, UnitDetectionModel)
+        model.unit_module = module
     path.parent.mkdir(parents=True, exist_ok=True)
-    torch.save({"model": model, "train_args": {"task": "detect"}}, path)
+    with replacing(path) as partial:
+        torch.save({"model": model, "train_args": {"task": "detect"}}, partial)

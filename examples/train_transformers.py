@@ -54,7 +54,8 @@ def main() -> None:
         return processor.post_process_object_detection(output, 0.0, [image.shape[-2:]])[0]
 
     save = partial(model.save_pretrained, arguments.output)
-    fit(model, train, arguments, partial(collate, processor), loss_of, save, max_norm=0.1)
+    backbone = detector.model.backbone.parameters()
+    fit(model, train, arguments, partial(collate, processor), loss_of, save, 0.1, backbone)
     if RANK == 0:
         model.eval()
         print_coco_scores(scored, data.names, detect)

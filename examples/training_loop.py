@@ -2,7 +2,7 @@
 
 import argparse
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,9 @@ def fit(
     loss_of: Callable[[nn.Module, Any], Tensor],
     save: Callable[[], None],
     max_norm: float,
+    pretrained: Iterable[nn.Parameter] = (),
 ) -> None:
+    """The `pretrained` weights learn at a tenth of the rate."""
     model.to(DEVICE).train()
     if WORLD_SIZE > 1:
         if DEVICE.type == "cuda":
@@ -56,7 +58,12 @@ def fit(
     loader = DataLoader(
         split, arguments.batch, sampler=sampler, collate_fn=collate, num_workers=arguments.workers
     )
-    optimiser = torch.optim.AdamW(model.parameters(), arguments.lr, weight_decay=1e-4)
+    slow = dict.fromkeys(pretrained)
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in model.parameters() if weight not in slow]},
+        {"params": list(slow), "lr": arguments.lr / 10},
+    ]
+    optimiser = torch.optim.AdamW(groups, arguments.lr, weight_decay=1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, arguments.epochs * len(loader))
     for epoch in range(arguments.epochs):
         sampler.set_epoch(epoch)

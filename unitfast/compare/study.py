@@ -35,7 +35,7 @@ class Study:
         model: As in `unitfast train`. `{seed}` in it stands for each run's seed.
         settings: For every method that has a use for them. `split` is the one that is scored, and the runs
             share out the devices in `device`.
-        test_on: Other data sets, and "haze" or "cast".
+        test_on: Other data sets; "haze" or "cast"; or both, as in "haze:DATA".
     """
 
     def __init__(
@@ -97,9 +97,9 @@ class Study:
         tests = {title: own}
         for name in others:
             key = f"./{name}" if name == title else name
-            tests[key] = (
-                own._replace(shift=name) if name in SHIFTS else Test(prepare_data(name, **classes), "val")
-            )
+            shift, _, data = name.partition(":") if name.partition(":")[0] in SHIFTS else (None, "", name)
+            test = Test(prepare_data(data, **classes), "val") if data else own
+            tests[key] = test._replace(shift=shift)
         return tests
 
     def job(self, method: Method, seed: int, scored: bool = True) -> Job:
