@@ -30,9 +30,9 @@ def enhanced(tmp_path, monkeypatch):
 
 def test_the_factor_follows_the_size_unless_it_is_set(enhanced):
     pixels = water(1080, 1920)
-    expected = {factor: UnitModule.pretrained(downscale=factor).enhance(pixels) for factor in (2, 4)}
-    assert not np.array_equal(expected[2], expected[4])
-    assert np.array_equal(enhanced(pixels), expected[4])
+    expected = {factor: UnitModule.pretrained(downscale=factor).enhance(pixels) for factor in (2, 8)}
+    assert not np.array_equal(expected[2], expected[8])
+    assert np.array_equal(enhanced(pixels), expected[8])
     assert np.array_equal(enhanced(pixels, "--downscale", "2"), expected[2])
     UnitModule.pretrained(downscale=2).save_checkpoint("trained.safetensors")
     assert np.array_equal(enhanced(pixels, "--weights", "trained.safetensors"), expected[2])

@@ -218,8 +218,9 @@ def test_a_comparison_is_interrupted_resumed_and_extended(tmp_path, capsys):
     assert (out / "table.md").read_text() == table
     other = write_coco(tmp_path / "other", ["test"])
     before = snapshot(other)
-    assert main([*words, "--methods", "plain", "--test-on", str(other)]) == 0
-    own, unseen = lines(out / "runs.csv")
+    assert main([*words, "--methods", "plain", "--test-on", str(other), "haze", f"haze:{other}"]) == 0
+    own, unseen, hazy, unseen_hazy = lines(out / "runs.csv")
+    assert unseen_hazy["AP"] == hazy["AP"] != own["AP"]
     assert (unseen["test"], unseen["AP"], snapshot(other)) == (str(other), own["AP"], before)
     assert main([*words, "--methods", "plain", "constant"]) == 0
     assert "2 of 2 runs are done already" in capsys.readouterr().out

@@ -39,7 +39,8 @@ def _inside(pixels: "YuvPixels", borders: Borders) -> tuple[Tensor, ...]:
 def enhance(
     module: UnitModule, pixels: "YuvPixels", colour: bool, strength: float, steady: Steady
 ) -> "YuvPixels":
-    """As `module.enhance`, but a bar of odd depth takes one more line, with which it shares its chroma."""
+    """As `module.enhance`, but the whole frame's size sets the factor, and A is the small picture's."""
+    # A bar of odd depth shares its chroma with the next line.
     borders = Borders(*(depth + depth % 2 for depth in steady.borders(pixels)))
     picture = pixels[borders.inside(*pixels.shape[:2])]
     grade = pictures.grade_of(module, picture, pictures.Look(False, colour, strength, steady), steady)
@@ -50,7 +51,7 @@ def enhance(
             target[area] = plane[area]
 
     stages: Any = kernels.backend_for(_CPU)  # it alone has these two stages
-    factor = max(module.downscale_for(*picture.shape[:2]), 2)
+    factor = module.downscale_for(*pixels.shape[:2])
     frame, to_rgb, to_yuv = _inside(pixels, borders), *map(torch.from_numpy, (pixels.to_rgb, pixels.to_yuv))
     small = stages.empty((1, 3, *reduced(picture.shape[:2], factor)), torch.float32, _CPU)
     stages.shrink_yuv(frame, to_rgb, factor, small[0])
