@@ -118,12 +118,11 @@ def test_enhance_video(take_turns, shared, tmp_path, footage, downscale):
     take_turns(f"{' '.join(['enhance', *flags])}, {FRAMES} frames of 1080p, {footage}", works, rounds=3)
 
 
-@pytest.mark.parametrize("flags", ["--colour", "--strength 1.5"])
-def test_enhance_flags(take_turns, shared, tmp_path, flags):
+def test_enhance_colour(take_turns, shared, tmp_path):
     source = panning_clip(shared, tmp_path / "in.mp4", 1920, 1080, FRAMES)
     plain = partial(command, "enhance", source, "-o", tmp_path / "out.mp4")
-    works = {"ours": partial(plain, *flags.split()), "plain": plain}
-    take_turns(f"enhance {flags}, {FRAMES} frames of 1080p, panning", works, rounds=3)
+    works = {"ours": partial(plain, "--colour"), "plain": plain}
+    take_turns(f"enhance --colour, {FRAMES} frames of 1080p, panning", works, rounds=3)
 
 
 def test_enhance_memory(record, shared, tmp_path):
