@@ -67,7 +67,7 @@ def test_slices_are_an_arrays():
 )
 def test_frames_are_the_references_rounded(on_cpu, factor, height, width, strength):
     pixels = as_yuv(textured(height, width))
-    found = frames.enhance(UnitModule.pretrained(downscale=factor), pixels, False, strength, Steady())
+    found = frames.enhance(UnitModule.pretrained(downscale=factor), pixels, Steady(), strength=strength)
 
     luma, *chroma = (torch.from_numpy(plane).double() for plane in pixels.planes)
     planes = [luma, *(plane.repeat_interleave(2, 0).repeat_interleave(2, 1) for plane in chroma)]
@@ -90,7 +90,7 @@ def test_threads_change_no_bit(on_cpu):
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append(frames.enhance(module, pixels, True, 1, Steady()).frame.to_ndarray())
+            results.append(frames.enhance(module, pixels, Steady(), colour=True).frame.to_ndarray())
     finally:
         torch.set_num_threads(before)
     assert np.array_equal(*results)
@@ -102,7 +102,7 @@ def test_bars_are_kept_and_stay_out_of_the_picture(depth):
     picture[:depth] = picture[-depth:] = picture[:, :20] = 0
     pixels = as_yuv(picture)
     assert find_borders(pixels, Borders()) == (depth, depth, 20, 0)
-    found = frames.enhance(module, pixels, False, 1, Steady())
+    found = frames.enhance(module, pixels, Steady())
 
     rows = slice(depth + depth % 2, -depth - depth % 2)
     alone = YuvPixels(av.VideoFrame(108, len(picture[rows]), "yuv420p"))
@@ -110,7 +110,7 @@ def test_bars_are_kept_and_stay_out_of_the_picture(depth):
     insides = [np.s_[rows, 20:], *2 * [np.s_[rows.start // 2 : rows.stop // 2, 10:]]]
     for target, plane, inside in zip(alone.planes, pixels.planes, insides, strict=True):
         target[:] = plane[inside]
-    alone = frames.enhance(module, alone, False, 1, Steady())
+    alone = frames.enhance(module, alone, Steady())
     for plane, given, part, inside in zip(found.planes, pixels.planes, alone.planes, insides, strict=True):
         expected = given.copy()
         expected[inside] = part

@@ -37,7 +37,7 @@ def _inside(pixels: "YuvPixels", borders: Borders) -> tuple[Tensor, ...]:
 
 @torch.no_grad()
 def enhance(
-    module: UnitModule, pixels: "YuvPixels", colour: bool, strength: float, steady: Steady
+    module: UnitModule, pixels: "YuvPixels", steady: Steady, colour: bool = False, strength: float = 1
 ) -> "YuvPixels":
     """As `module.enhance`, but the whole frame's size sets the factor, and A is the small picture's."""
     # A bar of odd depth shares its chroma with the next line.

@@ -102,7 +102,7 @@ def find_borders(pixels: Pixels, known: Borders) -> Borders:
 
 def _edge_levels(pixels: Pixels, borders: Borders) -> np.ndarray:
     """The greys of the lines on both sides of each bar's edge, with a value far from any for colour."""
-    levels = []
+    levels: list[int | None] = []
     for lines, depths in ((pixels, borders[:2]), (pixels.swapaxes(0, 1), borders[2:])):
         lines = _sampled(lines)
         for shift in (-_EDGE, _EDGE) if any(depths) else (0,):
