@@ -160,6 +160,13 @@ def test_the_summary_counts_the_module(data, tmp_path, monkeypatch):
     assert summary.endswith(f" {flops(trained):.1f} GFLOPs")
 
 
+@pytest.mark.parametrize("asked", [None, True])
+def test_channels_last_applies_on_a_cpu_when_asked_for(asked, data, tmp_path):
+    trainer = new_trainer(data, tmp_path, channels_last=asked)
+    trainer.setup_model()
+    assert trainer.model.model[0].conv.weight.is_contiguous() != bool(asked)
+
+
 def test_hooks_on_the_module_fire_in_training_and_prediction():
     model, calls = new_model(), []
     model.unit_module.register_forward_hook(lambda *_: calls.append(model.training))

@@ -135,7 +135,7 @@ def test_the_command_gives_the_pictures_of_rgb(
 
     source = record(tmp_path / name, [scene(i) for i in range(4)], codec=codec, prepare=tag, pix_fmt=form)
     taken, usual = [], frames.enhance
-    monkeypatch.setattr(frames, "enhance", lambda *x, **named: taken.append(x) or usual(*x, **named))
+    monkeypatch.setattr(frames, "enhance", lambda *x, **named: taken.append(named) or usual(*x, **named))
     target = tmp_path / f"enhanced-{name}"
     assert main(["enhance", str(source), "-o", str(target), "--downscale", "2", *flags]) == 0
     assert len(taken) == 4

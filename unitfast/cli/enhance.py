@@ -84,7 +84,7 @@ class _Enhancer:
         is_light = factor >= _LIGHT_FACTOR or height * width <= _LIGHT_PIXELS * factor**2
         with _threads(max(torch.get_num_threads() // (3 if is_light else 1), 1)):
             if not isinstance(frame.pixels, np.ndarray):
-                return self._enhance_yuv(frame.pixels, self._steady)
+                return self._enhance_yuv(pixels=frame.pixels, steady=self._steady)
             return pictures.enhance_visible(
                 partial(self._enhance, steady=self._steady), frame.pixels, frame.alpha
             )

@@ -111,9 +111,10 @@ class JointTrainer(SavingTrainer):
 
     def setup_model(self) -> Any:
         checkpoint = super().setup_model()
-        if self.device.type == "cpu" and getattr(self.args, "channels_last", None) is not False:
+        if self.device.type == "cpu" and getattr(self.args, "channels_last", None):
             # ultralytics does this on CUDA alone, but oneDNN's convolutions gain too, depthwise ones most.
             self.model.model.to(memory_format=torch.channels_last)
+            self.args.channels_last = None  # or it warns that the setting is ignored
         return checkpoint
 
     def get_validator(self) -> Any:
