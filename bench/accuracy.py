@@ -14,30 +14,22 @@ SHORT = (
     "--model yolov5n --imgsz 256 --epochs 12 --seeds 0 1 optimizer=AdamW lr0=0.002 momentum=0.9 "
     "batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 mosaic=0.0 cache=ram"
 )
-UCRT, PAPER = "plain ucrt=True label=UCRT alone", "unit unit=paper label=paper"
+UCRT, PAPER, UNIT = "plain ucrt=True label=UCRT alone", "unit unit=paper label=paper", "unit downscale=1"
 # Each step's settings, then its methods.
 STEPS = {
     "screen": (
         f"{SHORT} --imgsz 160 --epochs 6 --holdout 0.15",
-        [
-            "plain",
-            UCRT,
-            PAPER,
-            "unit",
-            "unit loss_sp=1",
-            "unit loss_sp=0.01",
-            "unit loss_t=0",
-            "unit ucrt=False",
-        ],
+        ["plain", UCRT, PAPER, UNIT]
+        + [f"{UNIT} {change}" for change in ("loss_sp=1", "loss_sp=0.01", "loss_t=0", "ucrt=False")],
     ),
-    "compare": (SHORT, ["plain", UCRT, PAPER, "unit", "bg-yolo"]),
-    "finetune": (f"{SHORT} --epochs 3 lr0=0.0005", ["plain", "unit"]),
+    "compare": (SHORT, ["plain", UCRT, PAPER, UNIT, "bg-yolo downscale=1"]),
+    "finetune": (f"{SHORT} --epochs 3 lr0=0.0005", ["plain", UNIT]),
 }
 PRETRAINED = (
     "--trust-weights --imgsz 192 --epochs 20 --seeds 0 1 2 --holdout 0.15 optimizer=AdamW lr0=0.004 "
     "momentum=0.9 batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 close_mosaic=4 cache=ram channels_last=True"
 )
-WORTH = ["plain val=True label=plain", "constant", "unit", "unit downscale=2", "unit downscale=4"]
+WORTH = ["plain val=True label=plain", "constant", *(f"unit downscale={factor}" for factor in (1, 2, 4))]
 STEPS |= {"worth": (PRETRAINED, WORTH)} | {f"lead-{name}": (PRETRAINED, ["unit"]) for name in LEADS}
 
 
@@ -49,7 +41,7 @@ def pretrained_start(step, runs, seeds):
         return runs / "mobilenet.pt"
     for seed in seeds:
         torch.manual_seed(seed)
-        module = LEADS[step.removeprefix("lead-")](**MODULE_SETTINGS, downscale=4)
+        module = LEADS[step.removeprefix("lead-")](**MODULE_SETTINGS)
         backbone.write(runs / f"{step}-{seed}.pt", module)
     return runs / f"{step}-{{seed}}.pt"
 

@@ -67,6 +67,7 @@ def test_detector(run, shared):
             "--imgsz",
             "256",
             "fraction=0.1",
+            "--downscale=1",
             "-o",
             "run",
         ],

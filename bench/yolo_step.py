@@ -24,7 +24,7 @@ def yolos(ultralytics, name):
     models = {"plain": ultralytics.nn.tasks.DetectionModel(name, nc=4, verbose=False)}
     for variant, kind in MODULES.items():
         models[variant] = UnitDetectionModel(name, nc=4, verbose=False)
-        models[variant].unit_module = kind(**MODULE_SETTINGS)
+        models[variant].unit_module = kind(**MODULE_SETTINGS | {"downscale": 1})
     for model in models.values():
         model.train().args = ultralytics.cfg.get_cfg()
     return models

@@ -84,6 +84,21 @@ def test_further_training_keeps_the_factor_unless_told(words, factor, train, bes
     assert UnitModule.from_checkpoint(tmp_path / "weights" / "best.pt").downscale == factor
 
 
+@pytest.mark.parametrize(
+    ("words", "factor"),
+    [
+        ([], 4),
+        (["unit=paper"], 1),
+        (["unit=paper", "--downscale", 2], 2),
+        (["unit={folder}/own.safetensors"], 1),
+    ],
+)
+def test_only_a_new_module_of_our_recipe_gets_the_default_factor(words, factor, train, tmp_path):
+    UnitModule().save_checkpoint(tmp_path / "own.safetensors")
+    assert train(tmp_path / "run", *(str(word).format(folder=tmp_path) for word in words)) == 0
+    assert UnitModule.from_checkpoint(tmp_path / "run/weights/best.pt").downscale == factor
+
+
 def test_bg_yolos_teacher(train, tmp_path):
     assert train(tmp_path, "--method", "bg-yolo", "--downscale", 8) == 0
     assert UnitModule.from_checkpoint(tmp_path / "3-cascade" / "weights" / "best.pt").downscale == 8
@@ -106,7 +121,7 @@ def test_pretrained_gives_the_weights_and_leaves_the_recipe():
     new = build_module("pretrained", None, MODULE_SETTINGS)
     assert torch.equal(flat(new), flat(UnitModule.pretrained()))
     assert new.config() == UnitModule(**MODULE_SETTINGS).config()
-    assert (new.loss_weights, new.pad_value, new.downscale_for(2160, 3840)) == (DEFAULT_LOSS_WEIGHTS, GREY, 1)
+    assert (new.loss_weights, new.pad_value, new.downscale_for(2160, 3840)) == (DEFAULT_LOSS_WEIGHTS, GREY, 4)
 
     own = UnitModule(stem_channels=(16, 16), loss_weights={"sp": 3}, alpha=0.7, downscale=2)
     again = build_module({"weights": "pretrained", "loss_weights": {"t": 7}}, own, MODULE_SETTINGS)

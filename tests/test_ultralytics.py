@@ -276,8 +276,8 @@ def test_training_keeps_a_changed_layer_and_refuses_a_hook(route, best, data, tm
         return module, started(model, data, tmp_path, unit=module if route == "unit=" else {"downscale": 2})
 
     given, module = arranged(lambda layer: setattr(layer.gn, "num_groups", 1))
-    assert (module.t_head.conv1.gn.num_groups, module.pad_value, given.downscale) == (1, GREY, 1)
-    assert module.downscale == (1 if route == "unit=" else 2)
+    assert (module.t_head.conv1.gn.num_groups, module.pad_value) == (1, GREY)
+    assert (given.downscale, module.downscale) == ((1, 1) if route == "unit=" else (4, 2))
     assert torch.equal(flat(module), flat(given))
     with pytest.raises(ValueError, match=r"t_head\.conv1\.conv has a hook"):
         arranged(lambda layer: prune.l1_unstructured(layer.conv, "weight", 0.5))

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="unit (the default): with UnitModule and UCRT; plain: the detector alone; "
         "bg-yolo: a plain detector guided by a teacher that has an enhancer",
     )
-    weights.add_downscale(parser, "default: 1, or the factor of --model's module")
+    weights.add_downscale(parser, "default: 4, or the factor of --model's module")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="RUN", help="the run's folder")
     parser.add_argument(
         "--overwrite",
@@ -67,10 +67,10 @@ def _train(arguments: argparse.Namespace) -> Path:
     if arguments.downscale is not None:
         if method == "plain":
             raise ValueError("--downscale sets up the module; --method plain trains without one")
-        unit = unit_settings(settings.get("unit", True))
-        if unit.setdefault("downscale", arguments.downscale) != arguments.downscale:
-            raise ValueError(f"--downscale is {arguments.downscale}, but unit= says {unit['downscale']}")
-        settings["unit"] = unit
+        given = settings.get("unit", True)
+        if isinstance(given, dict) and given.get("downscale", arguments.downscale) != arguments.downscale:
+            raise ValueError(f"--downscale is {arguments.downscale}, but unit= says {given['downscale']}")
+        settings["unit"] = unit_settings(given) | {"downscale": arguments.downscale}
     if method == "bg-yolo":
         from unitfast import bgyolo
 

@@ -20,7 +20,8 @@ from unitfast.integrations.ultralytics.trust import restricted
 
 GREY = 114 / 255
 # Warm-up, autobatch and FLOP counting feed uninitialised memory, hence no range check.
-MODULE_SETTINGS: dict[str, Any] = {"pad_value": GREY, "check_range": False}
+# docs/accuracy.md has the reason for the downscale.
+MODULE_SETTINGS: dict[str, Any] = {"pad_value": GREY, "check_range": False, "downscale": 4}
 PAPER_BATCH = 8  # the paper's YOLOs add the module's losses once to a detection loss summed over 8 images
 LOGGED = (*(f"loss_{name}" for name in DEFAULT_LOSS_WEIGHTS), "mean_t", "clipped")
 SAMPLING_STRIDE = 3  # for mean_t and clipped; odd, so that it meets every phase of the upsampling

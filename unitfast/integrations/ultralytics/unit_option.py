@@ -23,7 +23,7 @@ def unit_settings(unit: Any) -> dict[str, Any]:
     if unit is True:
         return {}
     if unit == "paper":
-        return dict(PAPER_RECIPE)
+        return PAPER_RECIPE | {"downscale": 1}
     if unit == "constant":
         return {"constant": TRAINED_MEAN}
     if isinstance(unit, reference.UnitModule):
@@ -86,7 +86,8 @@ def _built(settings: dict[str, Any], inherited: UnitModule | None, needs: Mappin
     if isinstance(weights, reference.UnitModule):
         return _copied(weights, {**needs, **settings})
     if weights is not None:
-        return UnitModule.from_checkpoint(weights, **{**needs, **settings})
+        others = {name: value for name, value in needs.items() if name != "downscale"}  # a file keeps its own
+        return UnitModule.from_checkpoint(weights, **(others | settings))
     if inherited is not None and not settings.keys() & _STARTS_ANEW:
         return _copied(inherited, _recipe(inherited, needs, settings))
     if inherited is not None:
