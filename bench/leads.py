@@ -1,4 +1,4 @@
-"""Changes to the module that might add accuracy. docs/accuracy.md says what came of each."""
+"""Changes to the module that might add accuracy. `accuracy.py lead-NAME` trains one."""
 
 import torch
 import torch.nn.functional as F
