@@ -27,7 +27,8 @@ STEPS = {
 }
 PRETRAINED = (
     "--trust-weights --imgsz 192 --epochs 20 --seeds 0 1 2 --holdout 0.15 optimizer=AdamW lr0=0.004 "
-    "momentum=0.9 batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 close_mosaic=4 cache=ram channels_last=True"
+    "momentum=0.9 batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 close_mosaic=4 cache=ram "
+    "channels_last=True"
 )
 WORTH = ["plain val=True label=plain", "constant", *(f"unit downscale={factor}" for factor in (1, 2, 4))]
 STEPS |= {"worth": (PRETRAINED, WORTH)} | {f"lead-{name}": (PRETRAINED, ["unit"]) for name in LEADS}
