@@ -79,7 +79,8 @@ class YuvPixels:
         )
 
     def swapaxes(self, first: int, second: int) -> "YuvPixels":
-        return self._with_axes([self._axes[second], self._axes[first]][:: 1 if first < second else -1])
+        """Rows and columns: the channels stay last."""
+        return self._with_axes(self._axes[::-1])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         sparsest_first = sorted(self._axes, key=lambda axis: len(axis[1]))
