@@ -117,6 +117,12 @@ def test_a_factor_that_cannot_apply_is_refused(words, cause, train, tmp_path, ca
     assert cause in capsys.readouterr().err
 
 
+def test_a_module_keeps_its_factor_in_either_form():
+    module = UnitModule(downscale=2)
+    for unit in (module, {"weights": module}):
+        assert build_module(unit, None, MODULE_SETTINGS).downscale == 2
+
+
 def test_pretrained_gives_the_weights_and_leaves_the_recipe():
     new = build_module("pretrained", None, MODULE_SETTINGS)
     assert torch.equal(flat(new), flat(UnitModule.pretrained()))

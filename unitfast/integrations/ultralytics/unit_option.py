@@ -83,11 +83,11 @@ def _built(settings: dict[str, Any], inherited: UnitModule | None, needs: Mappin
         sizes = {name: settings.get(name, getattr(shipped, name)) for name in _SIZES}
         recipe = _recipe(inherited, needs, settings | sizes)
         return UnitModule.from_checkpoint(shipped.state_dict(), "rgb", **recipe)
-    if isinstance(weights, reference.UnitModule):
-        return _copied(weights, {**needs, **settings})
-    if weights is not None:
-        others = {name: value for name, value in needs.items() if name != "downscale"}  # a file keeps its own
-        return UnitModule.from_checkpoint(weights, **(others | settings))
+    if weights is not None:  # they keep the factor that they were trained with
+        given = {name: value for name, value in needs.items() if name != "downscale"} | settings
+        if isinstance(weights, reference.UnitModule):
+            return _copied(weights, given)
+        return UnitModule.from_checkpoint(weights, **given)
     if inherited is not None and not settings.keys() & _STARTS_ANEW:
         return _copied(inherited, _recipe(inherited, needs, settings))
     if inherited is not None:
