@@ -54,6 +54,13 @@ class HazeInTraining(Lead):
         return enhanced, losses, t, light
 
 
+class HazeAlone(HazeInTraining):
+    """Its control: the detector gets the same hazy images, and no enhancement."""
+
+    def around(self, call, image, bars, light):
+        return super().around(lambda shown: (shown, *call(shown)[1:]), image, bars, light)
+
+
 class LearnedColour(Lead):
     """An affine colour transform of J, from the image's mean and spread. It starts as the identity."""
 
@@ -72,4 +79,4 @@ class LearnedColour(Lead):
         return moved.view_as(image).clamp(0, 1), *rest
 
 
-LEADS = {"bars": BarsInWater, "haze": HazeInTraining, "colour": LearnedColour}
+LEADS = {"bars": BarsInWater, "haze": HazeInTraining, "haze-alone": HazeAlone, "colour": LearnedColour}
