@@ -30,14 +30,18 @@ PRETRAINED = (
     "momentum=0.9 batch=16 nbs=16 warmup_epochs=1 warmup_bias_lr=0.0 close_mosaic=4 cache=ram "
     "channels_last=True"
 )
-WORTH = ["plain val=True label=plain", "constant", *(f"unit downscale={factor}" for factor in (1, 2, 4))]
-STEPS |= {"worth": (PRETRAINED, WORTH)} | {f"lead-{name}": (PRETRAINED, ["unit"]) for name in LEADS}
+CONTROLS = ["plain val=True label=plain", "constant"]
+STEPS |= {
+    "worth": (PRETRAINED, CONTROLS + [f"unit downscale={factor}" for factor in (1, 2, 4)]),
+    "long": (f"{PRETRAINED} --epochs 60 close_mosaic=10", [*CONTROLS, "unit downscale=4"]),
+    **{f"lead-{name}": (PRETRAINED, ["unit"]) for name in LEADS},
+}
 
 
 def pretrained_start(step, runs, seeds):
     import backbone
 
-    if step == "worth":
+    if not step.startswith("lead-"):
         backbone.write(runs / "mobilenet.pt")
         return runs / "mobilenet.pt"
     for seed in seeds:
@@ -57,7 +61,7 @@ def main():
     step, data, runs = arguments.step, arguments.data, arguments.runs
     settings, methods = STEPS[step]
     words = [*settings.split(), "--data", data, "--methods", *methods, "--test-on"]
-    if settings == PRETRAINED:  # the held-out images choose, and `val` reports
+    if settings.startswith(PRETRAINED):  # the held-out images choose, and `val` reports
         words += ["haze", "cast", data, f"haze:{data}", f"cast:{data}"]
         words += ["--model", str(pretrained_start(step, runs, arguments.seeds or range(3)))]
     else:
